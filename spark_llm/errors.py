@@ -7,6 +7,10 @@ import re
 import socket
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pyspark.sql import DataFrame
 
 
 class SparkLLMError(Exception):
@@ -28,15 +32,26 @@ class ServerLostError(SparkLLMError):
 class InferenceError(SparkLLMError):
     """The job's requests cannot succeed, or more rows failed than it allows."""
 
+    result: DataFrame | None = None
+    """What the call would have returned, where it ran to its end."""
+    failed: DataFrame | None = None
+    """The rows that failed, each with its `error`."""
+
 
 class RowError(Exception):
     """One row's failure. It becomes the `error` field of `details` and never reaches the user as raised."""
 
     def __init__(self, kind: str, message: str, *, is_passing: bool = False) -> None:
+        """What a server or a validator said goes last in `message`, after "The server said: " or the like."""
         super().__init__(message)
         self.kind = kind
         self.is_passing = is_passing
         """Whether the same row may succeed later, so that a checkpoint must try it again."""
+
+
+def without_quotation(message: str) -> str:
+    """A row's error for a log or an exception. Other people's words may quote the row, so they stay in `details`."""
+    return re.split(r" ?The (?:server|validator) said: ", message, maxsplit=1)[0]
 
 
 ERRORS_BY_NAME: dict[str, type[SparkLLMError]] = {error.__name__: error for error in SparkLLMError.__subclasses__()}
@@ -55,6 +70,11 @@ def leaving_task() -> Iterator[None]:
         if _FOOTER in str(error):
             raise
         raise type(error)(f"{error}{_FOOTER}{socket.gethostname()})") from None
+
+
+def as_raised_in_task(error: SparkLLMError) -> str:
+    """The text by which `unwrap` knows an error of ours, for one that a Spark expression raises."""
+    return f"spark_llm.errors.{type(error).__name__}: {error}{_FOOTER}an executor)"
 
 
 def without_footer(message: str) -> str:

@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from spark_llm.display import Table
-from spark_llm.errors import InferenceError
+from spark_llm.errors import InferenceError, without_quotation
 
 _CALLS_KEPT = 32
+ROWS_THAT_MUST_NOT_ALL_FAIL = 20
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class Stats(Table):
     prompt_tokens: int = 0
     completion_tokens: int = 0
     cut_off: int = 0
-    """Answers that ended at `max_tokens`."""
+    """Replies that ended at a limit on tokens."""
     cache_hit_rate: float | None = None
     """The share of prompt tokens that the servers found in their prefix caches."""
     retries: int = 0
@@ -46,7 +47,7 @@ class Stats(Table):
             ("reused", f"{self.reused_rows:,}"),
             *([("decided by the classifier", f"{self.classifier_rows:,}")] if self.classifier_rows else []),
             ("errors", errors or "none"),
-            ("cut off at max_tokens", f"{self.cut_off:,}"),
+            ("cut off", f"{self.cut_off:,}"),
             *([("truncated", f"{self.truncated:,}")] if self.truncated else []),
             ("prompt tokens", f"{self.prompt_tokens:,}"),
             ("completion tokens", f"{self.completion_tokens:,}"),
@@ -87,6 +88,8 @@ def _added(counts: dict[str, int], more: dict[str, int], less: dict[str, int]) -
 
 @dataclass(frozen=True)
 class ErrorRate:
+    """Of the rows that were asked about, which leaves out those that were skipped."""
+
     limit: float | None = None
     rows: int = 0
     errors: int = 0
@@ -97,12 +100,21 @@ class ErrorRate:
 
     @property
     def is_too_high(self) -> bool:
-        return self.limit is not None and self.errors > self.limit * self.rows + 1e-9
+        if self.limit is None:
+            return self.errors == self.rows >= ROWS_THAT_MUST_NOT_ALL_FAIL
+        return self.errors > self.limit * self.rows + 1e-9
 
     def check(self) -> None:
-        if self.is_too_high:
+        if not self.is_too_high:
+            return
+        example = without_quotation(self.example).rstrip(".")
+        if self.limit is None:
             raise InferenceError(
-                f"{self.errors:,} of {self.rows:,} rows failed ({self.errors / self.rows:.1%}), above "
-                f"max_error_rate={self.limit:g}. One of them: {self.example.rstrip('.')}. "
-                "Use details=True to see each row's error, or raise max_error_rate."
+                f"All {self.rows:,} rows failed. One of them: {example}.\n"
+                "To get such rows back all the same, with each one's error, pass max_error_rate=1 and details=True."
             )
+        raise InferenceError(
+            f"{self.errors:,} of {self.rows:,} rows failed ({self.errors / self.rows:.1%}), above "
+            f"max_error_rate={self.limit:g}. One of them: {example}. "
+            "Use details=True to see each row's error, or raise max_error_rate."
+        )

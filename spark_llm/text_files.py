@@ -1,18 +1,18 @@
-"""Bytes as text. chardet chooses the encoding."""
+"""Bytes as text. Unicode reads by itself. A code page is never guessed, since nothing tells one from another."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import codecs
+import io
+import json
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TextIO
+from typing import BinaryIO, TextIO
 
 from spark_llm.errors import ConfigError
-from spark_llm.log import logger
 
-_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
-_WINDOWS = (*(f"cp{number}" for number in range(1250, 1259)), "cp874", "cp932", "cp949", "gb18030", "big5hkscs")
 _NOT_TEXT = {
     b"PK\x03\x04": "a zip file or a workbook",
     b"\x1f\x8b": "compressed",
@@ -21,61 +21,56 @@ _NOT_TEXT = {
 }
 
 
-def detected(sample: bytes) -> str:
-    import chardet
+@dataclass(frozen=True)
+class TextFile:
+    name: str
+    open_bytes: Callable[[], BinaryIO]
+    encoding: str | None = None
+    fix: str = "Save it as UTF-8, or name its encoding, such as --encoding cp1252."
 
-    # Databricks ships chardet 4, which cannot be given a list.
-    among: dict[str, Any] = (
-        {} if int(chardet.__version__.split(".")[0]) < 7 else {"include_encodings": _UNICODE + _WINDOWS}
-    )
-    return chardet.detect(sample, **among)["encoding"] or "utf-8"
+    @classmethod
+    def at(cls, path: str | Path, encoding: str | None = None) -> TextFile:
+        return cls(str(path), lambda: open(path, "rb"), encoding)
 
+    @contextmanager
+    def opened(self) -> Iterator[TextIO]:
+        """Past any byte order mark, with its line ends as they are."""
+        encoding = self._encoding()
+        with io.TextIOWrapper(self.open_bytes(), encoding, newline="") as file:
+            try:
+                if file.read(1) != "\ufeff":
+                    file.seek(0)
+                yield file
+            except UnicodeError:
+                what = self.encoding or encoding.upper().removesuffix("-SIG")
+                raise ConfigError(f"Line {self._bad_line(encoding)} of {self.name} is not {what}. {self.fix}") from None
 
-def encoding_of(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            start = file.read(4)
-            file.seek(0)
-            # Plain ASCII says nothing, and a large file can begin with megabytes of it.
-            blocks = iter(partial(file.read, 100_000), b"")
-            sample = next((block for block in blocks if b"\0" in block or not block.isascii()), b"")
-    except OSError as error:
-        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
-    for magic, what in _NOT_TEXT.items():
-        if start.startswith(magic):
-            raise ConfigError(f"{path} is {what}, not text. Unpack it, export it as CSV, or correct its extension.")
-    if not (encoding := detected(sample)).lower().startswith("utf"):
-        logger.warning(
-            "%s is not Unicode, and is read as %s. If its letters come out wrong, pass --encoding.", path, encoding
-        )
-    return encoding
-
-
-@contextmanager
-def opened(path: Path, encoding: str) -> Iterator[TextIO]:
-    """Past any byte order mark, with its line ends as they are."""
-    try:
-        file = path.open(encoding=encoding, newline="")
-    except LookupError:
-        raise ConfigError(f"There is no encoding {encoding!r}. Try utf-8, utf-16 or cp1252.") from None
-    except OSError as error:
-        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
-    with file:
+    def _encoding(self) -> str:
         try:
-            if file.read(1) != "\ufeff":
-                file.seek(0)
-            yield file
-        except UnicodeError as error:
-            near = (
-                error.object[max(0, error.start - 30) : error.start + 10]
-                if isinstance(error, UnicodeDecodeError)
-                else b""
-            )
-            raise ConfigError(
-                f"{path} is not {encoding} near {near!r}. Save it as UTF-8, or pass --encoding."
-            ) from None
+            with self.open_bytes() as file:
+                start = file.read(4)
+            codecs.lookup(encoding := self.encoding or json.detect_encoding(start))
+        except OSError as error:
+            raise ConfigError(f"Cannot read {self.name}: {error.strerror}.") from None
+        except LookupError:
+            raise ConfigError(f"There is no encoding {self.encoding!r}. Try utf-8, utf-16 or cp1252.") from None
+        for magic, what in _NOT_TEXT.items():
+            if start.startswith(magic):
+                raise ConfigError(
+                    f"{self.name} is {what}, not text. Unpack it, export it as CSV, or correct its extension."
+                )
+        return encoding
+
+    def _bad_line(self, encoding: str) -> int:
+        with io.TextIOWrapper(self.open_bytes(), encoding, errors="spark_llm.mark") as file:
+            return next((number for number, line in enumerate(file, 1) if _MARK in line), 1)
 
 
-def read_text(path: Path, encoding: str | None = None) -> str:
-    with opened(path, encoding or encoding_of(path)) as file:
+_MARK = "\udc00"  # no decoder gives half a surrogate pair
+codecs.register_error("spark_llm.mark", lambda error: (_MARK, getattr(error, "end", 0)))
+
+
+def read_text(path: Path) -> str:
+    """For a file of settings, which --encoding does not apply to."""
+    with replace(TextFile.at(path), fix="Save it as UTF-8.").opened() as file:
         return file.read()

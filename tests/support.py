@@ -1,12 +1,15 @@
 """Real Spark sessions, real servers and real processes for the tests and benchmarks."""
 
+import json
 import os
 import socket
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from textwrap import dedent
 
@@ -181,6 +184,49 @@ def simulated_endpoint(folder, *flags, **sim):
     with running(command, Path(folder) / f"sim-{port}.log"):
         wait_until(lambda: is_listening(port))
         yield f"http://127.0.0.1:{port}"
+
+
+class _Mock(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.reply(*(200, {"data": [self.server.model]}) if self.path == "/v1/models" else (404, {}))
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        with self.server.lock:
+            earlier = len(self.server.bodies)
+            self.server.bodies.append(body)
+        said = self.server.say(body, earlier)
+        if isinstance(said, str):
+            said = {"message": {"content": said}, "finish_reason": "stop"}
+        self.reply(*said if isinstance(said, tuple) else (200, {"choices": [said]}))
+
+    def reply(self, status, body):
+        data = json.dumps(body).encode()
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(data)))
+        self.end_headers()
+        self.wfile.write(data)
+
+    def log_message(self, *arguments):
+        pass
+
+
+class _MockServer(ThreadingHTTPServer):
+    request_queue_size = 1024
+
+
+@contextmanager
+def mock_server(say, **model):
+    """A server that is not vLLM. `say(body, number of earlier requests)` gives a text, a choice, or (status, body)."""
+    with _MockServer(("127.0.0.1", 0), _Mock) as server:
+        server.say, server.bodies, server.lock = say, [], threading.Lock()
+        server.model = {"id": "mock", "owned_by": "someone", **model}
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
 
 
 def pretend_gpus(folder, each=2):

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 DATABRICKS = "spark.databricks.clusterUsageTags."
 RAPIDS = "spark.rapids.memory.gpu."
+_ENCRYPTION = ("spark.network.crypto.enabled", "spark.authenticate.enableSaslEncryption", "spark.ssl.rpc.enabled")
 KEYS = (
     *(f"spark.{name}" for name in ("master", "app.id", "plugins", "cores.max", "dynamicAllocation.enabled")),
     *(f"spark.executor.{name}" for name in ("instances", "cores", "memory", "pyspark.memory")),
@@ -18,6 +19,7 @@ KEYS = (
     *(f"spark.{name}" for name in ("driver.host", "driver.bindAddress", "llm.driver.port", "submit.deployMode")),
     *(f"{RAPIDS}{name}" for name in ("pool", "allocFraction", "maxAllocFraction", "pooling.enabled")),
     *(f"{DATABRICKS}{name}" for name in ("clusterWorkers", "clusterScalingType")),
+    *_ENCRYPTION,
     "spark.rapids.sql.mode",
     "spark.sql.execution.arrow.maxRecordsPerBatch",
 )
@@ -55,6 +57,10 @@ class ClusterSettings:
             if master.startswith(prefix):
                 return "standalone" if prefix in ("local-cluster", "spark://") else prefix
         return "unknown"
+
+    @property
+    def encrypts_traffic(self) -> bool:
+        return any(self.says(key, "true") for key in _ENCRYPTION)
 
     @property
     def is_dynamic(self) -> bool:

@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
-from pathlib import Path
-
-import pyarrow as pa
-from pyspark.sql import Column, DataFrame, SparkSession
+from pyspark.sql import Column
 from pyspark.sql import functions as F
 
-from spark_llm import text_files
-from spark_llm.cli import writing
+from spark_llm.cli import output_checks
 from spark_llm.cli.config import Config
-from spark_llm.cli.local_file import POSITION, as_frame, batches
 from spark_llm.cli.places import Place
+from spark_llm.cli.reading import Input
+from spark_llm.cli.record_files import POSITION
 from spark_llm.cli.session import llm_for, open_session
+from spark_llm.cli.writing import Output
 from spark_llm.display import counted
-from spark_llm.errors import ConfigError, first_line
+from spark_llm.errors import ConfigError
 from spark_llm.log import logger
 from spark_llm.rows.options import BatchOptions, checked
 
@@ -29,34 +24,15 @@ def run_batch(config: Config) -> None:
         raise ConfigError(f"Missing {', '.join(missing)}. See spark-llm batch --help.")
     source, target = Place.of(config.input or "", "jsonl"), Place.of(config.output or "", "jsonl")
     options = checked(config.options, BatchOptions)
-    writing.check_local(target, source, config.checkpoint, config.overwrite)
-    encoding = config.encoding or text_files.encoding_of(Path(source.name)) if source.is_file else None
-    with open_session(config) as spark, _lines(spark, source, encoding) as lines:
-        writing.check_with_spark(spark, target, config.overwrite)
+    output_checks.check_local(target, source, config.checkpoint, config.overwrite)
+    requests = Input(source, config, None)
+    with open_session(config) as spark, requests.opened(spark) as lines:
+        output_checks.check_with_spark(spark, target, source, config.overwrite)
         with llm_for(spark, config) as llm:
-            done = llm.batch(lines.where(F.col("value").rlike(r"\S")), **config.saving, **options)  # type: ignore[misc]
-        results = done.select(_as_line().alias("value"), POSITION)
-        if target.is_file:
-            with writing.replacing(target, config.overwrite) as draft, draft.open("w", encoding="utf-8") as file:
-                file.writelines(f"{row.value}\n" for row in writing.in_order(results).toLocalIterator())
-        else:
-            results.select("value").write.mode("overwrite" if config.overwrite else "error").text(target.for_spark)
+            done = llm.batch(lines, **config.saving, **options)  # type: ignore[misc]
+        Output(target, config.overwrite).write_lines(done.select(_as_line().alias("value"), POSITION))
         rows, failed = done.agg(F.count("*"), F.count("error")).collect()[0]
     logger.info("Wrote %s to %s, %s among them.", counted(rows, "line"), target.name, counted(failed, "error"))
-
-
-def _lines(spark: SparkSession, source: Place, encoding: str | None) -> AbstractContextManager[DataFrame]:
-    def tables(encoding: str) -> Iterator[pa.Table]:
-        with text_files.opened(Path(source.name), encoding) as file:
-            # The blank line gives an empty file a table too.
-            yield from map(pa.Table.from_pylist, batches({"value": line} for line in itertools.chain(file, [""])))
-
-    if encoding:
-        return as_frame(spark, tables(encoding))
-    try:
-        return nullcontext(spark.read.text(source.for_spark).withColumn(POSITION, F.monotonically_increasing_id()))
-    except Exception as error:
-        raise ConfigError(f"Cannot read {source.name}: {first_line(error)}") from None
 
 
 def _as_line() -> Column:

@@ -25,11 +25,13 @@ else:
 PLURALS = {"engine_arg": "engine_args", "skip_check": "skip_checks"}
 
 
-def _setting(kind: type, text: str, metavar: str | None = None, *, is_about_servers: bool = False) -> Any:
+def _setting(
+    kind: type, text: str, metavar: str | None = None, *, is_about_servers: bool = False, default: bool = False
+) -> Any:
     metadata = {"flag": Flag(kind, text, metavar), "is_about_servers": is_about_servers}
     if kind in (list, dict):
         return field(default_factory=kind, metadata=metadata)
-    return field(default=False if kind is bool else None, metadata=metadata)
+    return field(default=default if kind is bool else None, metadata=metadata)
 
 
 _server_setting = partial(_setting, is_about_servers=True)
@@ -55,9 +57,12 @@ class Config:
     overwrite: bool = _setting(bool, "Replace the output.")
     format: str | None = _setting(str, "INPUT's format, where its name does not say: csv, delta, table, ...", "NAME")
     output_format: str | None = _setting(str, "The same for OUTPUT.", "NAME")
-    encoding: str | None = _setting(str, "The input file's encoding. Default: detected.", "NAME")
+    encoding: str | None = _setting(str, "The input's encoding, if it is not Unicode: cp1252, ...", "NAME")
     delimiter: str | None = _setting(str, "The CSV input's delimiter. Default: detected.", "CHAR")
     names: list[str] = _setting(list, "The columns of a CSV input that has no header.", "A,B")
+    mark_formulas: bool = _setting(
+        bool, "In CSV, put ' before text that a spreadsheet would run. Default: on.", default=True
+    )
     column: str | None = _setting(str, "The name of the new column.", "NAME")
     flatten: bool = _setting(bool, "Write the fields of --schema as columns.")
     labels: list[str] = _setting(list, "Labels with commas between them, or a .txt or .json file of them.", "A,B")

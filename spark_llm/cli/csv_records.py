@@ -6,12 +6,15 @@ import csv
 import io
 import itertools
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 from functools import partial
 from typing import TextIO
 
-from spark_llm.cli.json_records import LONGEST_ROW, Record
+from spark_llm import limits
+from spark_llm.cli.json_records import Record, is_written_by_spark
 from spark_llm.errors import ConfigError, did_you_mean
 
 _DELIMITERS = ",;\t|"
@@ -22,20 +25,30 @@ def loosely(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip()).casefold()
 
 
+class Quotes(Enum):
+    """How a quote is written inside a value."""
+
+    DOUBLED = auto()
+    AFTER_BACKSLASH = auto()
+    """As Spark writes by default. It doubles a backslash only inside quotes."""
+    PLAIN = auto()
+    """Many programs write tabs without quoting, and a quote is then a character like any other."""
+
+
 @dataclass(frozen=True)
 class CsvLayout:
     delimiter: str
     header: tuple[str, ...] = ()
     header_line: int = 0
     """0 for a file without one."""
-    is_quoted: bool = True
+    quotes: Quotes = Quotes.DOUBLED
 
     def records(self, file: TextIO, name: str) -> Iterator[Record]:
         # A spreadsheet leaves empty columns without a name; pandas leaves its index without one.
         header = [cell.strip() for cell in self.header]
         columns = [column or f"column_{index + 1}" for index, column in enumerate(header)]
         if len(set(columns)) < len(columns):
-            twin = next(column for column in columns if columns.count(column) > 1)
+            twin = Counter(columns).most_common(1)[0][0]
             raise ConfigError(f"The header of {name} has {twin!r} twice. Rename one.")
         last_named = max(index for index, column in enumerate(header) if column)
         for line, cells in self.rows(file, name):
@@ -55,17 +68,18 @@ class CsvLayout:
 
     def rows(self, file: TextIO, name: str, *, strict: bool = True) -> Iterator[tuple[int, list[str]]]:
         """From the header on, those that are not empty, each with its line."""
-        csv.field_size_limit(LONGEST_ROW)
+        csv.field_size_limit(limits.LINE_CHARACTERS)
         line = first = max(1, self.header_line)
         # "a, b, c" in the header shows that the space belongs to the delimiter.
         head, *others = self.header or ("",)
         is_padded = bool(others) and head == head.strip() and all(cell[:1] == " " for cell in others)
+        lines: Iterator[str] = itertools.islice(bounded_lines(file, name), first - 1, None)
         reader = csv.reader(
-            itertools.islice(_lines(file, name), first - 1, None),
+            _with_doubled_quotes(lines) if self.quotes is Quotes.AFTER_BACKSLASH else lines,
             delimiter=self.delimiter,
             strict=strict,
             skipinitialspace=is_padded,
-            quoting=csv.QUOTE_MINIMAL if self.is_quoted else csv.QUOTE_NONE,
+            quoting=csv.QUOTE_NONE if self.quotes is Quotes.PLAIN else csv.QUOTE_MINIMAL,
         )
         try:
             for cells in reader:
@@ -86,11 +100,41 @@ class CsvLayout:
                 ) from None
 
 
-def _lines(file: TextIO, name: str) -> Iterator[str]:
-    for number, line in enumerate(iter(partial(file.readline, LONGEST_ROW), ""), 1):
-        if len(line) == LONGEST_ROW:
-            raise ConfigError(f"Line {number} of {name} has over {LONGEST_ROW:,} characters. Split it into rows.")
+def bounded_lines(file: TextIO, name: str) -> Iterator[str]:
+    for number, line in enumerate(iter(partial(file.readline, limits.LINE_CHARACTERS), ""), 1):
+        if len(line) == limits.LINE_CHARACTERS:
+            raise ConfigError(
+                f"Line {number} of {name} has over {limits.LINE_CHARACTERS:,} characters. Split it into rows."
+            )
         yield line
+
+
+def _with_doubled_quotes(lines: Iterator[str]) -> Iterator[str]:
+    """From Spark's way of writing them. Raises csv.Error for what Spark would not have written."""
+    is_inside, closed_at = False, -1
+
+    def rewritten(sign: re.Match[str]) -> str:
+        nonlocal is_inside, closed_at
+        if sign[0] == '"':
+            if sign.start() == closed_at:
+                raise csv.Error("a quote is doubled")
+            is_inside = not is_inside
+            closed_at = -1 if is_inside else sign.end()
+        elif is_inside and sign[0] == "\\":
+            raise csv.Error("a backslash stands alone")
+        elif is_inside:
+            return '""' if sign[0] == '\\"' else "\\"
+        return sign[0]
+
+    for line in lines:
+        closed_at = -1
+        yield re.sub(r'\\[\\"]?|"', rewritten, line)
+
+
+def too_many_columns(name: str) -> ConfigError:
+    return ConfigError(
+        f"{name} has over {limits.FILE_COLUMNS:,} columns, nested ones included. Keep only those that the job needs."
+    )
 
 
 def layouts(
@@ -104,7 +148,9 @@ def layouts(
         for one in delimiter or _DELIMITERS
     }
     if not any(tops.values()):
-        raise ConfigError(f"{name} has no rows.")
+        return []
+    if any(len(rows[0][1]) > limits.FILE_COLUMNS for rows in tops.values() if rows and not names):
+        raise too_many_columns(name)
     if names:
         found = [
             CsvLayout(one, tuple(names))
@@ -112,8 +158,17 @@ def layouts(
         ]
     else:
         found = _with_header(tops, name, wanted)
-    # Many programs write tabs without quoting, and a quote is then a character like any other.
-    return [way for one in found for way in [one, replace(one, is_quoted=False)][: 1 + (one.delimiter == "\t")]]
+    if len(found[0].header) > limits.FILE_COLUMNS:
+        raise too_many_columns(name)
+    ways = [Quotes.DOUBLED, Quotes.AFTER_BACKSLASH]
+    if is_written_by_spark(name):
+        ways.reverse()
+    return [
+        replace(layout, quotes=quotes)
+        for layout in found
+        for quotes in (*ways, Quotes.PLAIN)
+        if quotes is not Quotes.PLAIN or layout.delimiter == "\t"
+    ]
 
 
 def _with_header(tops: dict[str, list[tuple[int, list[str]]]], name: str, wanted: Sequence[str]) -> list[CsvLayout]:

@@ -63,7 +63,8 @@ def about(
 _OF_EVERY_VERB = (
     *("input", "output", "prompt", *SERVER_FLAGS, "endpoint", "checkpoint", "checkpoint_interval"),
     *("limit", "dry_run", "overwrite"),
-    *("format", "output_format", "encoding", "delimiter", "names", "where", "null_as", "max_error_rate"),
+    *("format", "output_format", "encoding", "delimiter", "names", "where", "null_as", "max_error_rate", "on_error"),
+    "mark_formulas",
 )
 
 

@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from spark_llm.cli.config import FLAGS
 from spark_llm.log import logger
 
 _WORD = r"(?<![^\s(])"
-_SPELLINGS = {
+_SPELLINGS: dict[str, str | Callable[[re.Match[str]], str]] = {
     r"skip_checks=\['(\w+)'\]": r"--skip-check \1",
     r"env=\{'HF_TOKEN': \.\.\.\}": "the environment variable HF_TOKEN",
     r"env=\{'(\w+)': '?([\w.]+)'?\}": r"--conf spark.executorEnv.\1=\2",
     r"env=(?![\w{])": "--conf spark.executorEnv.NAME=VALUE",
     r"python=( or SPARK_LLM_VLLM_PYTHON)?(?![\w/])": "SPARK_LLM_VLLM_PYTHON",
     r"api_key=?(?=\.)": "SPARK_LLM_API_KEY",
+    r"null_as=''": "--null-as ''",
+    r"(on_error|max_error_rate)='?(null|raise|1)\b'?": lambda found: f"--{found[1].replace('_', '-')} {found[2]}",
     r"engine_args(?=[\s.,])": "--engine-arg",
     **{rf"{name}=(True|(?=[\s.,)]))": f"--{name.replace('_', '-')}" for name in FLAGS},
 }

@@ -65,9 +65,8 @@ class Place:
         return f"file://{os.path.abspath(self.name)}" if self.is_local else self.name
 
     @property
-    def csv_options(self) -> dict[str, str]:
-        whole = {"ignoreLeadingWhiteSpace": "false", "ignoreTrailingWhiteSpace": "false"}
-        return {"header": "true", "escape": '"', "sep": "\t" if self.suffix == ".tsv" else ",", **whole}
+    def delimiter(self) -> str:
+        return "\t" if self.suffix == ".tsv" else ","
 
 
 def missing_package(format: str, error: Exception) -> ConfigError | None:

@@ -3,28 +3,99 @@
 from __future__ import annotations
 
 import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet
+from pyspark import StorageLevel
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
+from pyspark.sql.pandas.types import from_arrow_schema
 
 from spark_llm.cli.config import Config
 from spark_llm.cli.csv_records import loosely
-from spark_llm.cli.local_file import POSITION, LocalFile
+from spark_llm.cli.folders import read_folder
 from spark_llm.cli.places import KINDS, TABLE_LOGS, Place, missing_package
+from spark_llm.cli.record_files import POSITION, RecordFile, Rules, check_columns
+from spark_llm.driver.executors import read_settings
 from spark_llm.errors import ConfigError, did_you_mean, first_line
 from spark_llm.rows.template import Template
+from spark_llm.table import executor_copies, plan
 from spark_llm.table.file_system import files_under
+from spark_llm.text_files import TextFile
 
 _FIRST_NAME = re.compile(r"`((?:[^`]|``)+)`|[^.]+")
 
 
-def read_local(place: Place, config: Config, template: Template) -> LocalFile | None:
-    if place.is_file and not Path(place.name).exists():
-        raise ConfigError(f"The input {place.name} does not exist.")
-    if not place.is_file or place.format == "parquet":
-        return None
-    return LocalFile(place, config, [field.replace("`", "") for field in template.fields])
+class Input:
+    def __init__(self, place: Place, config: Config, template: Template | None) -> None:
+        """Without a template it reads lines. A local CSV or JSON file is checked now, before Spark starts."""
+        wanted = [field.replace("`", "") for field in template.fields] if template else ()
+        format = place.format if template else "lines"
+        self._place = place
+        self._rules = Rules(format, wanted, config.encoding, config.separator, config.names, config.limit)
+        self._is_text = format in ("csv", "json", "lines")
+        self.file: RecordFile | None = None
+        if place.is_file and not Path(place.name).exists():
+            raise ConfigError(f"The input {place.name} does not exist.")
+        if place.is_file and self._is_text:
+            self.file = RecordFile(TextFile.at(place.name, config.encoding), self._rules)
+            check_columns(self.file.kinds, place.name)
+
+    @contextmanager
+    def opened(self, spark: SparkSession) -> Iterator[DataFrame]:
+        """With each row's POSITION."""
+        place = self._place
+        with ExitStack() as held:
+            try:
+                if self.file:
+                    df = held.enter_context(_from_driver(spark, self.file))
+                elif self._is_text:
+                    df = held.enter_context(read_folder(spark, place, self._rules))
+                else:
+                    df = self._read_by_spark(spark, place := _as_its_log_says(spark, place))
+            except ConfigError:
+                raise
+            except Exception as error:
+                hint = f" {KINDS.format(flag='--format')}" if place.format == "table" else ""
+                reason = ConfigError(f"Cannot read {place.name}: {first_line(error)}{hint}")
+                raise missing_package(place.format, error) or reason from None
+            yield df
+
+    def _read_by_spark(self, spark: SparkSession, place: Place) -> DataFrame:
+        rules = self._rules
+        if place.format == "table":
+            df = spark.table(place.name)
+        else:
+            # Left to itself, Spark turns a row that it cannot parse into nulls.
+            options = {"mode": "FAILFAST", **({"encoding": rules.encoding} if rules.encoding else {})}
+            df = spark.read.format(place.format).options(**options).load(place.for_spark)
+        df = df.toDF(*rules.names) if rules.names else df
+        df = df.withColumn(POSITION, F.monotonically_increasing_id())
+        return df.limit(rules.limit) if rules.limit else df
+
+
+@contextmanager
+def _from_driver(spark: SparkSession, file: RecordFile) -> Iterator[DataFrame]:
+    """The driver holds one table at a time."""
+    cluster, frames, rows = read_settings(spark), [], 0
+    is_one_machine = cluster.manager == "local" and not cluster.is_connect
+    with tempfile.TemporaryDirectory(prefix="spark-llm-") as folder:
+        for table in file.tables(file.kinds):
+            table = table.append_column(POSITION, pa.array(range(rows, rows + len(table)), pa.int64()))
+            rows += len(table)
+            if is_one_machine:
+                pyarrow.parquet.write_table(table, f"{folder}/{rows}.parquet")
+                continue
+            values = list(zip(*(column.to_pylist() for column in table.columns), strict=True))
+            frames.append(spark.createDataFrame(values, from_arrow_schema(table.schema)))
+            if frames[1:]:  # a small file stays with the driver, which outlasts executors
+                frames[-1] = executor_copies.detached(frames[-1], StorageLevel.DISK_ONLY_2)
+                frames[-1].count()
+        yield spark.read.parquet(f"file://{folder}") if is_one_machine else plan.union(frames)
 
 
 def fit_template(template: Template, columns: list[str], name: str) -> str:
@@ -45,7 +116,7 @@ def fit_name(wanted: str, columns: list[str], source: str) -> str:
     if len(found := _like(wanted, columns)) != 1:
         problem = "has no column" if not found else "has several columns like"
         raise ConfigError(
-            f"{source} {problem} {wanted!r}.{did_you_mean(wanted, columns)} Its columns: {', '.join(columns)}."
+            f"{source} {problem} {wanted!r}.{did_you_mean(wanted, columns)} Its columns: {', '.join(columns[:30])}."
         )
     return found[0]
 
@@ -62,30 +133,3 @@ def _as_its_log_says(spark: SparkSession, place: Place) -> Place:
             if files_under(spark, f"{root}/{log}") is not None:
                 return Place(place.name, f".{format}")
     return place
-
-
-def read_with_spark(spark: SparkSession, place: Place, config: Config) -> DataFrame:
-    try:
-        place = _as_its_log_says(spark, place)
-        if place.format == "table":
-            df = spark.table(place.name)
-        else:
-            # Left to itself, Spark turns a row that it cannot parse into nulls.
-            options = {"mode": "FAILFAST", **({"encoding": config.encoding} if config.encoding else {})}
-            if place.format == "csv":
-                options.update(place.csv_options, multiLine="true", enforceSchema="false", header=str(not config.names))
-                options["sep"] = config.separator or options["sep"]
-            df = spark.read.format(place.format).options(**options).load(place.for_spark)
-        df = df.toDF(*config.names) if config.names else df
-        df = df.withColumn(POSITION, F.monotonically_increasing_id())
-        df = df.limit(config.limit) if config.limit else df
-        # This reads every row, so a malformed one shows now.
-        is_garbled = place.format in ("csv", "json") and df.where(F.to_json(F.struct("*")).contains("\ufffd")).count()
-    except Exception as error:
-        if ours := missing_package(place.format, error):
-            raise ours from None
-        hint = f" {KINDS.format(flag='--format')}" if place.format == "table" else ""
-        raise ConfigError(f"Cannot read {place.name}: {first_line(error)}{hint}") from None
-    if is_garbled and not config.encoding:
-        raise ConfigError(f"{place.name} does not seem to be UTF-8. Pass --encoding, such as iso-8859-1 or utf-8.")
-    return df

@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 from pyspark.sql import DataFrame, types
 from pyspark.sql import functions as F
 
-from spark_llm.cli import reading, writing
+from spark_llm.cli import output_checks, reading
 from spark_llm.cli.config import Config, read_labels
-from spark_llm.cli.local_file import AS_TYPED, POSITION, as_frame
+from spark_llm.cli.messages import with_flags
 from spark_llm.cli.places import Place
+from spark_llm.cli.record_files import AS_TYPED, POSITION
 from spark_llm.cli.session import llm_for, open_session
+from spark_llm.cli.writing import Output
 from spark_llm.display import counted
 from spark_llm.driver.backends import Defaults
 from spark_llm.engine.thinking import Thinking
-from spark_llm.errors import ConfigError, InferenceError
+from spark_llm.errors import ConfigError, InferenceError, RowError
 from spark_llm.log import logger
 from spark_llm.operators.arguments import check_share, text_recipe
 from spark_llm.rows.options import EmbedOptions, checked
@@ -28,6 +29,7 @@ from spark_llm.rows.text_recipe import TextRecipe
 from spark_llm.table import inputs, plan
 from spark_llm.table.checkpoint import Checkpoint
 from spark_llm.table.columns import column_type
+from spark_llm.table.fixed_texts import refuse_fields_in
 
 _PROMPTS_SHOWN = 3
 _COLUMNS = {"run": "answer", "embed": "embedding", "classify": "label", "summarize": "summary"}
@@ -40,14 +42,14 @@ def run_job(verb: str, config: Config) -> None:
     shared = {name: value for name, value in config.options.items() if name != "dimensions"}
     text_recipe(config.prompt, {**shared, "schema": None}, Defaults())
     template = Template.parse(config.prompt)
-    writing.check_local(target, source, config.checkpoint, config.overwrite)
-    local = reading.read_local(source, config, template)
-    if local:
-        reading.fit_template(template, local.columns, source.name)
+    output_checks.check_local(target, source, config.checkpoint, config.overwrite)
+    given = reading.Input(source, config, template)
+    if given.file:
+        reading.fit_template(template, list(given.file.kinds), source.name)
 
     with (
         open_session(config, needs_catalog="table" in (source.format, target.format), output=target) as spark,
-        as_frame(spark, local.tables()) if local else nullcontext(reading.read_with_spark(spark, source, config)) as df,
+        given.opened(spark) as df,
     ):
         columns = df.drop(POSITION, AS_TYPED).columns
         prompt = reading.fit_template(template, columns, source.name)
@@ -57,9 +59,10 @@ def run_job(verb: str, config: Config) -> None:
         recipe = text_recipe(prompt, shared, Defaults(Thinking.from_name(config.model or ""), spark))
         added = _added_columns(own.get("output"), recipe, config.flatten, own.get("by", columns))
         requests = plan.keyed(df, [plan.Part(0, recipe)])
-        writing.check_with_spark(spark, target, config.overwrite)
+        output_checks.check_with_spark(spark, target, source, config.overwrite)
         if config.checkpoint:
             Checkpoint(spark, config.checkpoint)
+        refuse_fields_in("--instruction", config.instruction, columns)
         llm = llm_for(spark, config)
         if config.dry_run:
             _show_plan(requests, _as_sent(verb, recipe, own), target)
@@ -85,11 +88,9 @@ def run_job(verb: str, config: Config) -> None:
                 .select("*", "_spark_llm_fields.*")
                 .drop("_spark_llm_fields")
             )
-        writing.write(done, target, added, bool(local and local.is_csv), config.overwrite)
+        Output(target, config.overwrite, added, source.format == "csv", config.mark_formulas).write(done)
     if (blank := rows - answered - failed) > 0 and "where" not in shared:
-        logger.warning(
-            "An empty field left %s unanswered. To send those too, pass --null-as ''.", counted(blank, "row")
-        )
+        logger.warning("Empty fields left %s unanswered. To send those too, pass --null-as ''.", counted(blank, "row"))
     logger.info(
         "Wrote %s to %s.%s", counted(rows, "row"), target.name, f" {failed:,} failed, and got no answer." * bool(failed)
     )
@@ -157,10 +158,9 @@ def _show_plan(requests: DataFrame, recipe: TextRecipe, target: Place) -> None:
     rows, distinct = requests.count(), plan.distinct_requests(requests, [part]).count()
     print(f"{counted(rows, 'row')}, {distinct:,} distinct, would be written to {target.name}. The first prompts:")
     for found in part.of(requests, "request").take(_PROMPTS_SHOWN):
-        row = read_row(recipe, inputs.decode(found.request))
-        text = (
-            recipe.template.render(row.texts)
-            if row
-            else "(a field is null or --where rules it out, so nothing is sent)"
-        )
+        try:
+            row = read_row(recipe, inputs.decode(found.request))
+            text = recipe.text(row.texts) if row else "(its fields are empty or --where rules it out, so it is skipped)"
+        except RowError as error:
+            text = f"(it fails with {error.kind}: {with_flags(str(error))})"
         print("---", "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text[:2000]), sep="\n")

@@ -7,13 +7,12 @@ import os
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from spark_llm.driver import listener
 from spark_llm.driver.connectors import Connector, EndpointConnector, SupervisorConnector
-from spark_llm.driver.executors import read_layout, read_settings, stage_size
+from spark_llm.driver.executors import read_layout, read_settings
 from spark_llm.driver.fleet import Fleet
 from spark_llm.driver.monitor import Monitor
 from spark_llm.engine.identity import thinking_of
@@ -189,7 +188,7 @@ class EndpointBackend:
             with suppress(httpx.HTTPError):
                 connector = replace(connector, info=server_probe.describe_any(connector.addresses, connector.model))
         if spark is not None and self._monitor is None:
-            self._monitor = Monitor(partial(stage_size, spark))
+            self._monitor = Monitor(spark)
             connector = replace(connector, link=listener.open_link(read_settings(spark)))
             listener.receive(connector.link, self._monitor.receive)
         self.connector = connector

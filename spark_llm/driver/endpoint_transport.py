@@ -7,9 +7,10 @@ import secrets
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 
 from spark_llm.engine.batching import Batcher
-from spark_llm.engine.server_probe import trivial_request
+from spark_llm.engine.server_probe import serves_same_weights, trivial_request
 from spark_llm.stats import Counts
 from spark_llm.transport.balancer import Balancer
 from spark_llm.transport.driver_link import DriverLink, Grant, QuotaRequest
@@ -21,7 +22,7 @@ from spark_llm.transport.retries import Dispatcher
 
 class _BatchingBalancer(Balancer):
     def __init__(self, addresses: Sequence[Address], info: ServerInfo) -> None:
-        super().__init__(addresses, trivial_request(info.model, info.route or CHAT))
+        super().__init__(addresses, trivial_request(info.model, info.route or CHAT), partial(serves_same_weights, info))
         self._batcher = Batcher(super().post, info)
 
     async def post(self, request: Request) -> Attempt:

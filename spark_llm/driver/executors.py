@@ -55,10 +55,8 @@ def read_layout(spark: SparkSession, cluster: ClusterSettings) -> Layout:
     return Layout(len(sizes), min(sizes, default=0), sum(map(cluster.slots, sizes)))
 
 
-def stage_size(spark: SparkSession, stage: int) -> int | None:
-    info = (
-        None
-        if is_connect(spark) or spark_internals.is_stopped(spark)
-        else spark.sparkContext.statusTracker().getStageInfo(stage)
-    )
+def stage_size(spark: SparkSession | None, stage: int) -> int | None:
+    if spark is None or is_connect(spark) or spark_internals.is_stopped(spark):
+        return None
+    info = spark.sparkContext.statusTracker().getStageInfo(stage)
     return int(info.numTasks) if info else None

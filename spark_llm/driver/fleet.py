@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from spark_llm.checks.spark_conf import ClusterSettings
 from spark_llm.driver import jobs, listener, spark_internals, tasks
-from spark_llm.driver.executors import Layout, read_layout, stage_size
+from spark_llm.driver.executors import Layout, read_layout
 from spark_llm.driver.monitor import Monitor
 from spark_llm.driver.preflight import Preflight
 from spark_llm.engine import sizing
@@ -37,7 +37,7 @@ class Fleet:
     def __init__(self, spark: SparkSession, cluster: ClusterSettings, lease: Lease) -> None:
         self.spark = spark
         self.cluster = cluster
-        self.monitor = Monitor(partial(stage_size, spark))
+        self.monitor = Monitor(spark)
         self.heartbeats = self.monitor.heartbeats
         self.leases: list[Lease] = []
         self.layout = Layout(0, 0, 0)

@@ -3,25 +3,33 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
 
 from spark_llm.driver.error_rates import ErrorRates
+from spark_llm.driver.executors import stage_size
 from spark_llm.driver.heartbeats import Heartbeats
 from spark_llm.driver.progress import Progress
+from spark_llm.driver.query_answers import QueryAnswers
 from spark_llm.driver.quota import Quota
+from spark_llm.driver.spark_internals import running_plan
 from spark_llm.log import logger
 from spark_llm.stats import Counts, Stats
-from spark_llm.transport.driver_link import Heartbeat, Instructions, Message, QuotaRequest, TaskEnd
+from spark_llm.transport.driver_link import Exchange, Heartbeat, Instructions, Message, QuotaRequest, TaskEnd
+
+if TYPE_CHECKING:
+    from pyspark.sql import SparkSession
 
 
 class Monitor:
-    def __init__(self, stage_size: Callable[[int], int | None] = lambda stage: None) -> None:
+    def __init__(self, spark: SparkSession | None = None) -> None:
         self.counts = Counts()
         self.heartbeats = Heartbeats(self.add_counts)
-        self.error_rates = ErrorRates(stage_size)
+        self.error_rates = ErrorRates(partial(stage_size, spark))
         self.progress = Progress(self.counts, self.heartbeats.statuses)
         self.rows_of_last_summary = 0
         self._quota = Quota()
+        self._query_answers = QueryAnswers(partial(running_plan, spark))
         self._adding = threading.Lock()
 
     def add_counts(self, counts: Counts, already: Counts | None = None) -> None:
@@ -46,4 +54,6 @@ class Monitor:
             return self._quota.grant(message)
         elif isinstance(message, TaskEnd):
             return self.error_rates.of_stage(message)
+        elif isinstance(message, Exchange):
+            return self._query_answers.exchange(message)
         return Instructions(self.heartbeats.is_stopped)

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from spark_llm.display import counted, duration
+from spark_llm.errors import without_quotation
 from spark_llm.log import logger
 from spark_llm.stats import Counts
 from spark_llm.transport.driver_link import ServerStatus
@@ -125,8 +126,8 @@ class Progress:
     def _report_trouble(self, counts: Counter[str]) -> None:
         for kind, message in self._counts.examples.items():
             fix = " truncate=True shortens them to fit." if kind == "too_long" else ""
-            what = f"A row failed with {kind}, and is null: {message.rstrip('.')}."
-            self._say_once(kind, f"{what} details=True shows which rows.{fix}")
+            what = f"A row failed with {kind}, and is null: {without_quotation(message).rstrip('.')}."
+            self._say_once(kind, f"{what} details=True shows which rows, and what the server said.{fix}")
         if counts["restarts"] > self._last["restarts"]:
             logger.warning("A server was restarted (%d so far). llm.logs() shows why.", counts["restarts"])
 

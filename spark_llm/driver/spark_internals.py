@@ -6,6 +6,7 @@ import atexit
 import inspect
 import os
 import weakref
+from contextlib import suppress
 from typing import Any
 
 _remote_copies: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -59,12 +60,27 @@ def persist_rows(frame: Any, level: Any, *, keep_lineage: bool) -> tuple[Any, An
 
     localCheckpoint makes such a copy. But it always cuts the lineage, and before Spark 4 it takes no storage level.
     """
-    copy, spark = frame.localCheckpoint(eager=False), frame.sparkSession
-    rdd = copy._jdf.queryExecution().analyzed().rdd()
+    spark, jvm = frame.sparkSession, frame.sparkSession._jvm
+    planned = frame.localCheckpoint(eager=False)
+    rows = planned._jdf.queryExecution().analyzed().rdd()
+    getattr(rows, "checkpointData_$eq")(jvm.scala.Option.empty())
+    rows.unpersist(False)
+    # Java's serializer holds the last hundred rows while it reads or writes, which is gigabytes of images. For an
+    # RDD that is tagged as holding bytes, Spark takes Kryo, which holds one.
+    rdd = rows.retag(jvm.java.lang.Class.forName("[B"))
     rdd.persist(spark.sparkContext._getJavaStorageLevel(level))
-    if keep_lineage:
-        getattr(rdd, "checkpointData_$eq")(spark._jvm.scala.Option.empty())
-    return copy, rdd
+    if not keep_lineage:
+        rdd.localCheckpoint()
+    copy = spark._jsparkSession.internalCreateDataFrame(rdd, planned._jdf.schema(), False)
+    return type(planned)(copy, spark), rdd
+
+
+def running_plan(spark: Any, query: int) -> str | None:
+    """The optimised plan of the query with this execution id. None once it has ended, or if it cannot be had."""
+    with suppress(Exception):
+        execution = spark._jvm.org.apache.spark.sql.execution.SQLExecution.getQueryExecution(query)
+        return str(execution.optimizedPlan().toString())
+    return None
 
 
 def leave_to_server_at_exit(copy: Any) -> None:

@@ -136,9 +136,17 @@ class Batcher:
         if body.keys() <= _SHARED_FIELDS and not loses_schema:
             chat = {name: body[name] for name in ("messages", *_TEMPLATE_FIELDS) if name in body}
             try:
-                kind.frame = await find_frame(chat, self._info.weights, partial(self._ask, kind))
-            except (ValueError, KeyError, TypeError):  # not a reply of vLLM's
+                frame = await find_frame(chat, self._info.weights, partial(self._ask, kind))
+                if frame and ("response_format" not in body or await self._keeps_schemas(kind, frame)):
+                    kind.frame = frame
+            except (ValueError, LookupError, TypeError):  # not a reply of vLLM's
                 kind.frame = None
+
+    async def _keeps_schemas(self, kind: _Kind, frame: Frame) -> bool:
+        """Equal tokens do not prove equal answers, so a shared request must be seen to obey a schema."""
+        probe = {"prompt": frame.prompts(["Hi"]), "add_special_tokens": False}
+        reply = await self._ask(kind, COMPLETIONS, {**probe, **versions.constraint_probe(self._info.version)})
+        return versions.PROBE_KEY in reply["choices"][0]["text"]
 
     async def _ask(self, kind: _Kind, path: str, body: dict[str, Any]) -> dict[str, Any]:
         attempt = await self._post(Request(path, _encode({"model": kind.body["model"], **body}), 60))

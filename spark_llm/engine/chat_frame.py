@@ -14,6 +14,8 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
+import msgspec
+
 from spark_llm.transport.messages import DETOKENIZE, TOKENIZE
 
 Ask = Callable[[str, dict[str, Any]], Awaitable[dict[str, Any]]]
@@ -86,17 +88,30 @@ async def find_frame(chat: dict[str, Any], weights: str | None, ask: Ask) -> Fra
     return None
 
 
+def _tokenizer_file(weights: str) -> str:
+    """In the model's folder or the hub's cache. The file may not be there."""
+    from huggingface_hub import try_to_load_from_cache
+
+    if os.path.isdir(weights):
+        return f"{weights}/tokenizer.json"
+    return str(try_to_load_from_cache(weights, "tokenizer.json"))
+
+
+def special_tokens(weights: str) -> list[str]:
+    """Empty if the tokenizer's file is not on this host."""
+    with suppress(Exception), open(_tokenizer_file(weights), "rb") as file:
+        added = msgspec.json.decode(file.read(), type=dict[str, msgspec.Raw])["added_tokens"]
+        return [token["content"] for token in msgspec.json.decode(added) if token["special"]]
+    return []
+
+
 @lru_cache(1)
 def load_tokenizer(weights: str) -> Any:
-    """From the model's folder or the hub's cache. None if it is not there; a wrong one fails the probes."""
+    """None if its file is not on this host. A wrong one fails the probes."""
     with suppress(Exception):
-        from huggingface_hub import try_to_load_from_cache
         from tokenizers import Tokenizer
 
-        path = (
-            f"{weights}/tokenizer.json" if os.path.isdir(weights) else try_to_load_from_cache(weights, "tokenizer.json")
-        )
-        tokenizer = Tokenizer.from_file(str(path))
+        tokenizer = Tokenizer.from_file(_tokenizer_file(weights))
         tokenizer.no_truncation()
         tokenizer.no_padding()
         return tokenizer

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import codecs
+import json
 import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from spark_llm.engine.known_failures import RULES, Rank, Rule
-from spark_llm.text_files import detected
 
 _CHUNK = 1 << 20
 _CONTEXT = 8000
@@ -197,7 +197,7 @@ def _chunks(log: str | bytes | os.PathLike[str]) -> Iterator[str]:
         return
     with open(log, "rb") as file:
         head = file.read(_CHUNK)
-        decoder = codecs.getincrementaldecoder(detected(head))(errors="replace")
+        decoder = codecs.getincrementaldecoder(json.detect_encoding(head))(errors="replace")
         while head:
             yield decoder.decode(head).replace("\r", "\n")
             head = file.read(_CHUNK)

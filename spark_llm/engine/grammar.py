@@ -16,11 +16,12 @@ _KEPT = (
     *("properties", "required", "additionalProperties", "minProperties", "maxProperties"),
     *("items", "minItems", "maxItems"),
 )
-_FORMATS = ("date", "date-time", "time", "duration", "email", "uuid", "uri", "ipv4", "ipv6")
+_FORMATS = ("date", "duration", "email", "uuid", "uri", "ipv4", "ipv6")
 _REFUSED_BY_OLD_VERSIONS = ("format", "propertyNames", "minProperties", "maxProperties")
 _DATE = "[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])"
-_TIME = "([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](Z|[+-][01][0-9]:[0-5][0-9])"
-_FORMAT_PATTERNS = {"date": _DATE, "time": _TIME, "date-time": f"{_DATE}T{_TIME}"}
+_TIME = r"([01][0-9]|2[0-3]):[0-5][0-9](:[0-5][0-9](\.[0-9]{1,6})?)?(Z|[+-][01][0-9]:[0-5][0-9])?"
+# These formats demand an offset, which the model would have to invent for a local time.
+TIME_PATTERNS = {"time": f"^{_TIME}$", "date-time": f"^{_DATE}[T ]{_TIME}$"}
 # The grammar matches a pattern against the whole string as JSON spells it. So the pattern must be anchored, and
 # must not match a quote, a backslash or a line break. Its \w is ASCII alone.
 _LITERAL = r"""[^\\\[\]()|.^$"*+?{}\x00-\x1f]|\\[d.\-+*?()\[\]{}|^$/]"""
@@ -51,6 +52,8 @@ def decodable(node: Any) -> Any:
     kept = {key: value for key, value in node.items() if key in _KEPT}
     if node.get("format") in _FORMATS:
         kept["format"] = node["format"]
+    elif node.get("format") in TIME_PATTERNS:
+        kept["pattern"] = TIME_PATTERNS[node["format"]]
     elif _EXACT_PATTERN.fullmatch(node.get("pattern", "")):
         kept["pattern"] = node["pattern"]
     if node.get("type") in ("integer", ["integer", "null"], ["null", "integer"]):
@@ -65,12 +68,12 @@ def decodable(node: Any) -> Any:
 
 
 def for_old_versions(node: Any) -> Any:
-    """They refuse a whole schema for a format, or for a rule about keys. Patterns stand in for the common formats."""
+    """They refuse a whole schema for a format, or for a rule about keys. A pattern stands in for a date."""
     if not isinstance(node, dict):
         return node
     kept = {key: value for key, value in node.items() if key not in _REFUSED_BY_OLD_VERSIONS}
-    if pattern := _FORMAT_PATTERNS.get(node.get("format", "")):
-        kept["pattern"] = f"^{pattern}$"
+    if node.get("format") == "date":
+        kept["pattern"] = f"^{_DATE}$"
     return children(kept, for_old_versions)
 
 

@@ -12,11 +12,12 @@ from typing import Any
 import httpx
 import msgspec
 
-from spark_llm.engine import versions
+from spark_llm.engine import chat_frame, markers, versions
 from spark_llm.errors import ConfigError, ServerLostError
 from spark_llm.transport.messages import (
     CHAT,
     COMPLETIONS,
+    DETOKENIZE,
     EMBEDDINGS,
     SCORE,
     TOKENIZE,
@@ -25,7 +26,7 @@ from spark_llm.transport.messages import (
     Request,
     ServerInfo,
 )
-from spark_llm.transport.replies import with_true_status
+from spark_llm.transport.replies import as_received
 
 _FIRST_CONTACT = 15.0
 _SWITCHES = {"enable_thinking": False, "thinking": False}
@@ -98,7 +99,7 @@ def describe(client: httpx.Client, model: str | None) -> ServerInfo:
     )
 
 
-def find_route(client: httpx.Client, info: ServerInfo, timeout: float) -> tuple[ServerInfo, Reply]:
+def find_route(client: httpx.Client, address: Address, info: ServerInfo, timeout: float) -> tuple[ServerInfo, Reply]:
     """Sends one real request to each kind of route until one answers; else gives the most telling reply."""
     refusals = []
     for route in (CHAT, COMPLETIONS, EMBEDDINGS, SCORE):
@@ -107,7 +108,7 @@ def find_route(client: httpx.Client, info: ServerInfo, timeout: float) -> tuple[
             body["chat_template_kwargs"] = _SWITCHES
         while True:
             response = client.post(route, json=body, timeout=timeout)
-            reply = with_true_status(route, Reply(response.status_code, response.content))
+            reply = as_received(address, route, Reply(response.status_code, response.content))
             named = [name for name, word in _REFUSALS.items() if name in body and word in reply.reason]
             if reply.status not in (400, 422) or not named:
                 break
@@ -124,12 +125,25 @@ def find_route(client: httpx.Client, info: ServerInfo, timeout: float) -> tuple[
     return info, min(refusals, key=lambda refusal: refusal.status == 404)
 
 
-def render_sample(client: httpx.Client, model: str) -> str:
-    body = {"model": model, "messages": [{"role": "user", "content": "Hi"}], "chat_template_kwargs": _SWITCHES}
-    try:
-        return "".join(client.post(TOKENIZE, json={**body, "return_token_strs": True}).json()["token_strs"])
-    except (httpx.HTTPError, ValueError, KeyError, TypeError):
-        return ""
+def with_chat_template(client: httpx.Client, info: ServerInfo) -> ServerInfo:
+    """Adds what a rendered chat and the tokenizer show of the model. Only vLLM renders one on request."""
+    tokens: list[str] = []
+    rendered = ""
+    if info.version and info.route in (CHAT, None):
+        turns = [{"role": role, "content": "Hi"} for role in ("system", "user", "assistant", "user")]
+        switches = {} if "chat_template_kwargs" in info.refused_fields else {"chat_template_kwargs": _SWITCHES}
+        for messages in (turns, turns[1:]):  # some templates refuse a system message
+            body = {"model": info.model, "messages": messages, "return_token_strs": True, **switches}
+            with suppress(httpx.HTTPError, ValueError, KeyError, TypeError):
+                reply = client.post(TOKENIZE, json=body).json()
+                tokens = reply.get("token_strs") or []
+                rendered = client.post(DETOKENIZE, json={"model": info.model, "tokens": reply["tokens"]}).json()[
+                    "prompt"
+                ]
+                break
+    sample = rendered or "".join(tokens)
+    found = markers.of_model(sample, tokens, chat_frame.special_tokens(info.weights or info.model))
+    return dataclasses.replace(info, sample_prompt=sample, markers=found)
 
 
 def read_metrics(client: httpx.Client) -> dict[str, float]:
@@ -151,7 +165,8 @@ def describe_any(addresses: Sequence[Address], model: str | None) -> ServerInfo:
         try:
             with connect(address) as client:
                 found = describe(client, info.model if info else model)
-                info = info or _with_route(client, found)
+                info = info or _with_route(client, address, found)
+                _check_weights(info, found, address)
         except httpx.HTTPError as error:
             if "CERTIFICATE_VERIFY_FAILED" in str(error):
                 raise ConfigError(f"{address.url}: {error}. Point SSL_CERT_FILE at its CA's file.") from None
@@ -161,18 +176,36 @@ def describe_any(addresses: Sequence[Address], model: str | None) -> ServerInfo:
     return info
 
 
-def _with_route(client: httpx.Client, info: ServerInfo) -> ServerInfo:
+def _with_route(client: httpx.Client, address: Address, info: ServerInfo) -> ServerInfo:
     try:
         # vLLM takes the usual fields, so its full queue is no reason to wait here.
-        info, reply = find_route(client, info, timeout=5 if info.version else 60)
+        info, reply = find_route(client, address, info, timeout=5 if info.version else 60)
     except httpx.HTTPError:
-        return info
+        return with_chat_template(client, info)
     if reply.status in (401, 403):
         raise ConfigError(f"{client.base_url} refused the key: {reply.reason}. Pass the right api_key.")
     if info.owner is None and reply.status in (400, 404, 405):
         raise ConfigError(f"{client.base_url} does not serve {info.model!r}: {reply.reason}. Check the URL and model=.")
-    sample = render_sample(client, info.model) if info.version and info.route == CHAT else ""
-    return dataclasses.replace(info, sample_prompt=sample)
+    return with_chat_template(client, info)
+
+
+def serves_same_weights(info: ServerInfo, address: Address) -> bool:
+    """False if the server cannot be asked now. Raises ConfigError if it reports other weights than `info` has."""
+    try:
+        with connect(address) as client:
+            found = describe(client, info.model)
+    except (httpx.HTTPError, ConfigError):
+        return False
+    _check_weights(info, found, address)
+    return True
+
+
+def _check_weights(first: ServerInfo, other: ServerInfo, address: Address) -> None:
+    if first.weights and other.weights and first.weights.rstrip("/") != other.weights.rstrip("/"):
+        raise ConfigError(
+            f"The URLs serve different weights under the name {first.model!r}: {address.url} reports {other.weights}, "
+            f"and another reports {first.weights}. Give an Endpoint only URLs that serve one model."
+        )
 
 
 def wait_for_description(addresses: Sequence[Address], model: str | None) -> ServerInfo:

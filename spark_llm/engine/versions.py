@@ -15,6 +15,7 @@ from packaging.version import InvalidVersion, Version
 from spark_llm.engine import grammar
 
 NEWEST = "0.35.0"
+PROBE_KEY = "q7"
 
 _SINCE = {
     "negated_flags": "0.10.1",
@@ -43,6 +44,7 @@ _SINCE = {
     "automatic_context": "0.15.1",
     "fixed_port_with_data_parallel": "0.19.0",
     "all_schema_keywords": "0.28.0",
+    "fits_max_tokens_to_context": "0.32.0",
 }
 
 # Options of `vllm serve` that are gone, and what to use in their place.
@@ -117,6 +119,15 @@ def schema_fields(version: str | None, schema: dict[str, Any], chat: bool) -> di
         named = {"name": "answer", "schema": schema}
         return {"response_format": {"type": "json_schema", "json_schema": named}}
     return {"guided_json": schema, "guided_whitespace_pattern": " ?"}
+
+
+def constraint_probe(version: str | None) -> dict[str, Any]:
+    """Fields of a completion request whose answer holds `PROBE_KEY` if the server enforces constraints there.
+
+    With a reasoning parser, vLLM starts a constraint only where the reasoning ends, which a raw prompt may never show.
+    """
+    schema = {"type": "object", "properties": {PROBE_KEY: {"type": "integer", "enum": [7]}}, "required": [PROBE_KEY]}
+    return {"max_tokens": 12, "temperature": 0, **schema_fields(version, schema, chat=False)}
 
 
 def choice_fields(version: str | None, labels: list[str], chat: bool) -> dict[str, Any]:

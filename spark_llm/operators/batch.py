@@ -10,11 +10,12 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql.pandas.functions import pandas_udf
 
+from spark_llm import limits
 from spark_llm.driver.backends import Backend
 from spark_llm.errors import ConfigError
 from spark_llm.operators.arguments import Location, check_frame, open_runner
 from spark_llm.rows.options import BatchOptions, checked
-from spark_llm.rows.whole_requests import Line, RequestRecipe, read_line
+from spark_llm.rows.whole_requests import IS_TOO_LONG, Line, RequestRecipe, read_line
 from spark_llm.table.inputs import named
 
 _FIELDS = ("custom_id", "method", "url", "body")
@@ -71,4 +72,12 @@ def _line(df: DataFrame) -> tuple[Column, list[str]]:
             yield pd.DataFrame(found, columns=list(Line._fields), dtype=object)
 
     udf = pandas_udf(parse, _LINE).asNondeterministic()  # type: ignore[call-overload]
-    return udf(text.cast("binary")), read
+    return udf(_within_limit(text).cast("binary")), read
+
+
+def _within_limit(line: Column) -> Column:
+    """A line that is too long gives way to a short one, with its custom_id if that stands near either end."""
+    ends = F.concat(F.substring(line, 1, 1000), F.substring(line, -1000, 1000))
+    name = F.regexp_extract(ends, r'"custom_id"\s*:\s*("(?:[^"\\]|\\.)*"|\d+)', 1)
+    short = F.format_string(f'{{"{IS_TOO_LONG}": true, "custom_id": %s}}', F.when(name != "", name).otherwise("null"))
+    return F.when(F.length(line) > limits.LINE_CHARACTERS, short).otherwise(line)

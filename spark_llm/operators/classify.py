@@ -20,6 +20,7 @@ from spark_llm.log import logger
 from spark_llm.operators.arguments import Location, check_frame, check_share, open_runner, refuse_options, text_recipe
 from spark_llm.rows.text_recipe import TextRecipe
 from spark_llm.table.cascade import ANSWER, GUESS, MARGIN, Cascade, every_row_answered
+from spark_llm.table.fixed_texts import refuse_fields_in
 
 _LABELS_SHOWN = 30
 # If the two samples would be more of the table than this, there is too little left to gain.
@@ -48,6 +49,8 @@ def classify(
     if features is not None and agreement is None:
         raise ConfigError("features is for the classifier, which only agreement= turns on. Pass agreement=0.95.")
     recipe = text_recipe(template, {**options, "choices": list(labels) or [""]}, backend.defaults(df.sparkSession))
+    for label, description in labels.items() if isinstance(labels, Mapping) else ():
+        refuse_fields_in(f"The description of {label!r}", description, df.columns)
     recipe = with_labels(recipe, labels)
 
     with open_runner(df, backend, checkpoint, interval) as runner:

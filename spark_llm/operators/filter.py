@@ -15,7 +15,7 @@ from spark_llm.cascade import sample_sizes, thresholds
 from spark_llm.cascade.classifier import Array
 from spark_llm.display import counted
 from spark_llm.driver.backends import Backend
-from spark_llm.errors import ConfigError
+from spark_llm.errors import ConfigError, InferenceError, without_quotation
 from spark_llm.log import logger
 from spark_llm.operators.arguments import Location, check_frame, check_share, open_runner, refuse_options, text_recipe
 from spark_llm.rows.text_recipe import TextRecipe
@@ -47,18 +47,30 @@ def filter_rows(
         raise ConfigError("features is for the classifier, which only recall= or precision= turns on.")
     recipe = as_question(text_recipe(question, {**options, "choices": [_NO, _YES]}, backend.defaults(df.sparkSession)))
 
+    is_told = options.get("on_error") is not None or options.get("max_error_rate") is not None
+    if not is_told:  # the error below carries the rows
+        recipe = dataclasses.replace(recipe, options={**recipe.options, "max_error_rate": 1})
+
     with open_runner(df, backend, checkpoint, interval) as runner:
         if targets.recall == targets.precision == 1:
             done = every_row_answered(runner, df, recipe)
         else:
             done = _within_targets(Cascade(runner, df, recipe, features), targets)
-        if failed := sum(count for name, count in runner.counts.items() if name.startswith("error.")):
-            logger.warning(
-                "The result leaves out %s that got no answer. on_error='raise' makes that an error, and "
-                "classify(details=True) shows which rows they are.",
-                counted(failed, "row"),
-            )
-    return done.where(F.col(ANSWER)["value"] == _YES).drop(ANSWER)
+    kept = done.where(F.col(ANSWER)["value"] == _YES).drop(ANSWER)
+    if count := sum(count for name, count in runner.counts.items() if name.startswith("error.")):
+        if is_told:
+            logger.warning("The result leaves out %s that got no answer.", counted(count, "row"))
+            return kept
+        failed = done.withColumn(ANSWER, F.col(ANSWER)["error"]).where(F.col(ANSWER).isNotNull())
+        kind, message = failed.select(ANSWER).collect()[0][0]
+        error = InferenceError(
+            f"{counted(count, 'row')} got no answer. One failed with {kind}: {without_quotation(message)}\n"
+            "This error's `result` has the rows with a yes, and its `failed` has those rows. To leave them out "
+            "without an error, pass on_error='null' or max_error_rate=."
+        )
+        error.result, error.failed = kept, failed.withColumnRenamed(ANSWER, "error")
+        raise error
+    return kept
 
 
 def as_question(recipe: TextRecipe) -> TextRecipe:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -17,7 +16,7 @@ from spark_llm.display import counted
 from spark_llm.driver import jobs
 from spark_llm.driver.backends import Backend
 from spark_llm.driver.connectors import Connector
-from spark_llm.errors import ConfigError, InferenceError, first_line, leaving_task
+from spark_llm.errors import ConfigError, InferenceError, RowError, first_line, leaving_task, without_quotation
 from spark_llm.log import logger
 from spark_llm.operators.arguments import (
     Location,
@@ -27,12 +26,15 @@ from spark_llm.operators.arguments import (
     refuse_options,
     text_recipe,
 )
-from spark_llm.rows.template import Template, as_text
-from spark_llm.rows.text_answerer import DEFAULT_MAX_TOKENS
+from spark_llm.rows.answerer import check_size, row_failure
+from spark_llm.rows.summary_parts import PartRecipe, SummaryRecipe
+from spark_llm.rows.template import Template, as_text, filled
+from spark_llm.rows.text_answerer import USUAL_TOKENS
 from spark_llm.rows.text_recipe import TextRecipe
 from spark_llm.stats import ErrorRate
 from spark_llm.table import chunks, inputs, plan, session_settings
 from spark_llm.table.columns import column_type
+from spark_llm.table.fixed_texts import refuse_fields_in
 from spark_llm.table.runner import Runner
 
 Columns = Column | str | Sequence[Column | str] | None
@@ -72,21 +74,31 @@ def summarize(
     grouping = _listed(df, by, "by")
     rows, keys = _texts(df, given, grouping, _listed(df, order_by, "order_by")), df.select(*grouping).columns
     check_frame(df.select(*grouping), output)
-    plain = {**given.options, "details": True, "max_error_rate": None}
+    refuse_fields_in("instruction", instruction, df.columns)
+    plain = {**given.options, "details": True, "max_error_rate": 1}
     plain.pop("where", None)
-    final = dataclasses.replace(given, template=parse_template("{prompt}"), options=plain)  # type: ignore[arg-type]
+    final = SummaryRecipe(**{**vars(given), "template": parse_template("{prompt}"), "options": plain})
 
     with open_runner(df, backend, checkpoint, interval) as runner:
-        budget, final, part = _sized(runner, df, final, instruction, chunk_tokens)
+        budget = _chunk_tokens(runner, df, final, instruction, chunk_tokens)
         rows = runner.keep(rows)
-        answers = _answers(runner, rows.where("text is not null"), instruction, budget, final, part)
+        refused = rows.where("error is not null")
+        if counts := {kind: count for kind, count in refused.groupBy("error.kind").count().collect()}:  # noqa: C416
+            if given.options.get("on_error") == "raise":
+                raise row_failure(*refused.select("error").collect()[0][0])
+            runner.add_counts({"rows": sum(counts.values()), **{f"error.{kind}": n for kind, n in counts.items()}})
+        incomplete = refused.groupBy("group").agg(F.min("error").alias("error"))
+        texts = rows.where("text is not null").join(incomplete, "group", "left_anti")
+        answers = _answers(runner, texts, instruction, budget, final, incomplete)
         groups = rows.select("group", "keys").dropDuplicates(["group"])
         done = runner.detached(groups.join(answers, "group", "left"))
         error = F.concat_ws(": ", "answer.error.kind", "answer.error.message")
-        count, failed, example = done.agg(F.count("*"), F.count("answer.error"), F.max(error)).collect()[0]
+        count, failed, example = done.agg(F.count("answer"), F.count("answer.error"), F.max(error)).collect()[0]
         ErrorRate(given.options.get("max_error_rate"), count, failed, example or "").check()
         if failed:
-            logger.warning("There is no summary for %s. details=True gives each one's error.", counted(failed, "group"))
+            logger.warning(
+                "There is no summary for %s. One failed with %s", counted(failed, "group"), without_quotation(example)
+            )
     answer = F.col("answer" if given.options.get("details") else "answer.value")
     return done.select(*(F.col(f"keys.k{at}") for at in range(len(keys))), answer).toDF(*keys, output)
 
@@ -107,43 +119,54 @@ def _texts(df: DataFrame, recipe: TextRecipe, by: list[Column], order_by: list[C
     assert recipe.template
     template, null_as, fields = recipe.template, recipe.options.get("null_as"), plan.field_columns(df, recipe)
 
-    def render(batches: Iterator[pd.Series]) -> Iterator[pd.Series]:
+    def render(batches: Iterator[pd.Series]) -> Iterator[pd.DataFrame]:
         for batch in batches:
-            yield pd.Series([_rendered(template, inputs.decode(row), null_as) for row in batch], dtype=object)
+            rendered = [_rendered(template, row, null_as) for row in batch]
+            yield pd.DataFrame(rendered, columns=["text", "kind", "message"], dtype=object)
 
-    encoded = inputs.only_where(recipe.options.get("where"), inputs.encode(fields, len(fields)))
-    text = pandas_udf(render, "string")(encoded)  # type: ignore[call-overload]
+    udf = pandas_udf(render, "text string, kind string, message string").asNondeterministic()  # type: ignore[call-overload]
+    row = udf(inputs.request(recipe, fields, ()))
     keys, order = (
         F.struct(*(one.alias(f"k{at}") for at, one in enumerate([*columns, F.lit(0)]))) for columns in (by, order_by)
     )
     group = F.sha2(inputs.to_json([keys.alias("keys")]), 256)
-    return df.select(group.alias("group"), keys.alias("keys"), order.alias("order"), text.alias("text"))
+    rows = df.select(group.alias("group"), keys.alias("keys"), order.alias("order"), row.alias("row"))
+    error = F.when(F.col("row.kind").isNotNull(), F.struct("row.kind", "row.message"))
+    return rows.select("group", "keys", "order", "row.text", error.alias("error"))
 
 
-def _rendered(template: Template, values: list[Any], null_as: str | None) -> str | None:
-    values = [null_as if value is None else value for value in values]
-    return template.render([as_text(value) for value in values]) if values and None not in values else None
+def _rendered(template: Template, request: str, null_as: str | None) -> tuple[str | None, str | None, str | None]:
+    """The row's text, or the kind and the message of its error."""
+    try:
+        if not (values := inputs.decode(request)) or (given := filled(values, template.fields, null_as)) is None:
+            return None, None, None
+        texts = [as_text(value) for value in given]
+        check_size(template.size(texts))
+    except RowError as error:
+        return None, error.kind, str(error)
+    return template.render(texts), None, None
 
 
-def _sized(
-    runner: Runner, df: DataFrame, recipe: TextRecipe, instruction: str, chunk_tokens: int | None
-) -> tuple[int, TextRecipe, TextRecipe]:
-    """The tokens of a chunk, and the recipes for a group's answer and for a part's."""
+def _chunk_tokens(runner: Runner, df: DataFrame, recipe: TextRecipe, instruction: str, given: int | None) -> int:
+    """A change here cuts other chunks, and so has every stored summary paid for again."""
     measure = partial(_measure, runner.deployment.connector, recipe, _OF_ANSWERS + instruction)
     context, fixed = jobs.run_tasks(df.sparkSession, measure, 1, "measure the instruction")[0]
-    answer = recipe.options.get("max_tokens") or min(DEFAULT_MAX_TOKENS, (context or _CONTEXT_IF_UNKNOWN) // 8)
+    answer = recipe.options.get("max_tokens") or min(USUAL_TOKENS, (context or _CONTEXT_IF_UNKNOWN) // 8)
     room = (context or _CONTEXT_IF_UNKNOWN) - fixed - answer - 8
-    budget = chunk_tokens if chunk_tokens and not context else min(room, chunk_tokens or room)
+    budget: int = given if given and not context else min(room, given or room)
     if budget < _LEAST_CHUNK_TOKENS or not fixed:
         raise ConfigError(
             f"The instruction and an answer of {answer:,} tokens leave no room for text in a context of "
             f"{context or _CONTEXT_IF_UNKNOWN:,}. Lower max_tokens, or raise max_model_len or chunk_tokens."
         )
-    # Three partial answers fit a chunk, so every level of the tree is smaller than the last.
-    options = recipe.options.copy()
-    options.pop("choices", None)
-    part = dataclasses.replace(recipe, schema=None, options={**options, "max_tokens": min(answer, budget // 3 - 2)})
-    return budget, dataclasses.replace(recipe, options={**recipe.options, "max_tokens": answer}), part
+    return budget
+
+
+def _for_parts(final: TextRecipe, budget: int, wording: str) -> PartRecipe:
+    """The user's limit and shape are those of the final answer alone."""
+    options = {name: value for name, value in final.options.items() if name not in ("choices", "max_tokens")}
+    fields: dict[str, Any] = {**vars(final), "schema": None, "options": options}
+    return PartRecipe(**fields, chunk_tokens=budget, wording=wording)
 
 
 def _measure(connector: Connector, recipe: TextRecipe, wording: str) -> tuple[int | None, int]:
@@ -158,10 +181,10 @@ def _measure(connector: Connector, recipe: TextRecipe, wording: str) -> tuple[in
 
 
 def _answers(
-    runner: Runner, texts: DataFrame, instruction: str, budget: int, final: TextRecipe, part: TextRecipe
+    runner: Runner, texts: DataFrame, instruction: str, budget: int, final: TextRecipe, incomplete: DataFrame
 ) -> DataFrame:
     """Each `group` with its `answer`, which is the error of a part if one failed."""
-    whole, failures, spark = [], [], texts.sparkSession
+    whole, failures, spark = [], [incomplete], texts.sparkSession
     for level in range(_MOST_LEVELS):
         segments = runner.keep(chunks.segments(texts, budget))
         largest = segments.agg(F.max(F.octet_length(F.array_join("texts", "")))).collect()[0][0] or 1
@@ -171,8 +194,9 @@ def _answers(
         whole.append(_prompts(packed.where("is_whole"), (_OF_ANSWERS if level else "\n\n") + instruction))
         if not parts:
             break
-        asked = _prompts(packed.where(~F.col("is_whole")), (_OF_ANSWERS if level else _OF_A_PART) + instruction)
-        answered = runner.answer(asked, {"answer": part})
+        wording = (_OF_ANSWERS if level else _OF_A_PART) + instruction
+        asked = _prompts(packed.where(~F.col("is_whole")), wording)
+        answered = runner.answer(asked, {"answer": _for_parts(final, budget, wording)})
         failures.append(answered.groupBy("group").agg(F.min("answer.error").alias("error")).dropna())
         texts = answered.join(failures[-1], "group", "left_anti").select(
             "group", "order", F.col("answer.value").alias("text")

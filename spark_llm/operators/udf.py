@@ -11,50 +11,100 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from pyspark import TaskContext
 from pyspark.sql import Column, types
+from pyspark.sql import functions as F
 from pyspark.sql.pandas.functions import pandas_udf
 
 from spark_llm.driver import spark_internals
-from spark_llm.driver.backends import Backend
-from spark_llm.driver.connectors import Connector
-from spark_llm.errors import ConfigError, did_you_mean, leaving_task
+from spark_llm.driver.backends import Backend, Defaults
+from spark_llm.driver.connectors import Connector, SupervisorConnector
+from spark_llm.driver.executors import read_settings
+from spark_llm.errors import ConfigError, as_raised_in_task, did_you_mean, leaving_task
 from spark_llm.operators.arguments import text_recipe
 from spark_llm.rows.options import CommonOptions, EmbedOptions, checked
 from spark_llm.rows.pooling import ScoreRecipe, VectorRecipe
 from spark_llm.rows.recipe import Recipe
+from spark_llm.rows.template import names_in_braces
 from spark_llm.table import inputs
 from spark_llm.table.columns import column_type, column_values
+from spark_llm.table.fixed_texts import not_a_template, refuse_fields_in
 from spark_llm.table.partition import answer_batches, within_error_rate
+from spark_llm.table.replay import Replay
+
+_TIME_ZONE = "spark.sql.session.timeZone"
 
 
 def udf(backend: Backend, template: str | None, options: Mapping[str, Any]) -> LLMFunction:
-    recipe = text_recipe(template, options, backend.defaults(), is_lazy=True)
-    return LLMFunction(recipe, backend.connector, recipe.is_repeatable)
+    defaults = backend.defaults()
+    recipe = text_recipe(template, options, defaults, is_lazy=True)
+    if recipe.template:
+        refuse_fields_in("system", recipe.options.get("system"), [name.split(".")[0] for name in recipe.fields])
+    return _function(recipe, backend, defaults)
 
 
 def embed_udf(backend: Backend, options: Mapping[str, Any]) -> LLMFunction:
-    backend.defaults()
-    return LLMFunction(VectorRecipe(checked(options, EmbedOptions)), backend.connector)
+    return _function(VectorRecipe(checked(options, EmbedOptions)), backend, backend.defaults())
 
 
 def score_udf(backend: Backend, options: Mapping[str, Any]) -> LLMFunction:
-    backend.defaults()
-    return LLMFunction(ScoreRecipe(checked(options, CommonOptions)), backend.connector)
+    return _function(ScoreRecipe(checked(options, CommonOptions)), backend, backend.defaults())
+
+
+def _function(recipe: Recipe, backend: Backend, defaults: Defaults) -> LLMFunction:
+    spark, connector = defaults.spark, backend.connector
+    # Answers would cross the network unencrypted on their way to the driver.
+    can_replay = bool(spark and connector.link and not read_settings(spark).encrypts_traffic)
+    # Else nothing would keep an Endpoint from contradicting itself when Spark evaluates a filter twice.
+    may_repeat = can_replay or isinstance(connector, SupervisorConnector)
+    time_zone = (spark.conf.get(_TIME_ZONE) if spark else None) or "UTC"
+    return LLMFunction(_Evaluation(recipe, connector, can_replay, time_zone), recipe.is_repeatable and may_repeat)
+
+
+@dataclass(frozen=True)
+class _Evaluation:
+    """What a UDF does in a Python worker."""
+
+    recipe: Recipe
+    connector: Connector
+    can_replay: bool
+    time_zone: str
+    call: str = field(default_factory=lambda: secrets.token_hex(6))
+
+    def values(
+        self, name: str | None, batches: Iterable[list[Any]], decode: Callable[[Any], list[Any]]
+    ) -> Iterator[list[Any]]:
+        """Within one query, evaluations with the same `name` give a row the same answer."""
+        recipe, connector, context = self.recipe, self.connector, TaskContext.get()
+        time_zone = (context.getLocalProperty(_TIME_ZONE) if context else None) or self.time_zone
+        replay = Replay(recipe, connector.link if self.can_replay and name else None, name or "", decode)
+        flush = spark_internals.flush_worker_output
+        answered = map(
+            replay.recorded, answer_batches(recipe, connector, self.call, replay.recalled(batches), decode, flush)
+        )
+        with leaving_task():
+            for answers in within_error_rate(answered, recipe.options.get("max_error_rate"), connector, self.call):
+                yield column_values(answers, recipe, time_zone)
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class LLMFunction:
     """Call it on columns, or pass it to `spark.udf.register`, which reads the camel-case attributes."""
 
-    _recipe: Recipe
-    _connector: Connector
+    _evaluation: _Evaluation
     deterministic: bool = True
-    _call: str = field(default_factory=lambda: secrets.token_hex(6))
 
     def __call__(self, *columns: Column | str, **rebound: Column | str) -> Column:
         recipe = self._recipe
-        encoded = inputs.encode([*self._bind(columns, rebound), *recipe.option_columns], len(recipe.fields))
-        result: Column = self._python_udf(inputs.only_where(recipe.options.get("where"), encoded))
+        request = inputs.request(recipe, self._bind(columns, rebound), recipe.option_columns)
+        for name in names_in_braces(recipe.options.get("system") or ""):
+            # Only Spark knows which columns the UDF will stand beside.
+            is_column = F.typeof(F.struct("*")).rlike(rf"(?i)[<,]`?\Q{name}\E`?:")
+            refusal = F.raise_error(as_raised_in_task(not_a_template("system", name)))
+            request = F.when(is_column, refusal).otherwise(request)
+        # Each use of a sampled UDF is a draw of its own.
+        udf = self._python_udf if recipe.is_repeatable else self._new_python_udf(secrets.token_hex(6))
+        result: Column = udf(request)
         return (result["v"] if isinstance(self.returnType, types.StructType) else result).alias(recipe.name)
 
     def __repr__(self) -> str:
@@ -74,7 +124,9 @@ class LLMFunction:
             raise ConfigError(
                 "where= cannot be registered for SQL. There, pass IF(condition, text, NULL) as the argument."
             )
-        values, kind = self._values, self.returnType
+        # SQL has one function for all uses, so the draws of a sampled one could not be told apart.
+        values = partial(self._evaluation.values, self._evaluation.call if self._recipe.is_repeatable else None)
+        kind = self.returnType
         count = len(self._recipe.fields) + len(self._recipe.option_columns)
 
         def in_sql(batches: Iterator[Any]) -> Iterator[Any]:
@@ -88,12 +140,15 @@ class LLMFunction:
         return dataclasses.replace(self, deterministic=False)
 
     @property
-    def _values(self) -> Callable[..., Iterator[list[Any]]]:
-        return partial(_values, self._recipe, self._connector, self._call)
+    def _recipe(self) -> Recipe:
+        return self._evaluation.recipe
 
     @cached_property
     def _python_udf(self) -> Any:
-        values, kind = self._values, self.returnType
+        return self._new_python_udf(self._evaluation.call)
+
+    def _new_python_udf(self, name: str) -> Any:
+        values, kind = partial(self._evaluation.values, name), self.returnType
         # A pandas UDF cannot return a null struct, but it can return a struct that holds one.
         is_wrapped = isinstance(kind, types.StructType)
 
@@ -117,14 +172,6 @@ class LLMFunction:
             hint = " Or pass none, to read the columns of those names." if self._recipe.template else ""
             raise ConfigError(f"{self!r} takes one column for each of: {', '.join(names)}.{hint}")
         return [inputs.as_column(bound.get(name, path)) for name, path in zip(names, self._recipe.fields, strict=True)]
-
-
-def _values(
-    recipe: Recipe, connector: Connector, call: str, batches: Iterable[list[Any]], decode: Callable[[Any], list[Any]]
-) -> Iterator[list[Any]]:
-    answered = answer_batches(recipe, connector, call, batches, decode, spark_internals.flush_worker_output)
-    for answers in within_error_rate(answered, recipe.options.get("max_error_rate"), connector, call):
-        yield column_values(answers, recipe)
 
 
 def _series(values: list[Any]) -> pd.Series[Any]:

@@ -24,7 +24,7 @@ def with_columns(
             raise ConfigError(
                 f"The column {name!r} is a {type(udf).__name__}. Pass the UDF without calling it: {example}."
             )
-        if not udf._connector.leads_to(backend.connector):
+        if not udf._evaluation.connector.leads_to(backend.connector):
             raise ConfigError(
                 f"The UDF for {name!r} belongs to other servers. Call with_columns on the llm that made it."
             )

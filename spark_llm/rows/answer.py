@@ -25,7 +25,7 @@ class Answer:
     error_message: str | None = _column("string")
     context_limit: int | None = _column("int")
     """The model's context, where a longer one would have changed this answer."""
-    truncated: bool = _column("boolean", False)
+    truncated: bool = _column("boolean", False, in_details=True)
     is_passing: bool = _column("boolean", False)
     probabilities: dict[str, float] | None = None
     reused: bool = False
@@ -37,6 +37,14 @@ class Answer:
             str(error),
             error.is_passing,
         )
+        return self
+
+    def after(self, *earlier: Answer) -> Answer:
+        """This answer, with the tokens of the attempts that came before it."""
+        for attempt in earlier:
+            self.prompt_tokens = (self.prompt_tokens or 0) + (attempt.prompt_tokens or 0)
+            self.completion_tokens = (self.completion_tokens or 0) + (attempt.completion_tokens or 0)
+            self.reused &= attempt.reused
         return self
 
     @property

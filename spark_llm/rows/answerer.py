@@ -5,19 +5,20 @@ from __future__ import annotations
 import asyncio
 import re
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import msgspec
 
+from spark_llm import limits
 from spark_llm.engine import versions
-from spark_llm.errors import InferenceError, RowError
+from spark_llm.engine.markers import Markers
+from spark_llm.errors import InferenceError, RowError, without_quotation
 from spark_llm.rows.answer import Answer
 from spark_llm.rows.options import Options
 from spark_llm.transport import replies
 from spark_llm.transport.messages import TOKENIZE, Failure, Reply, Request, Transport
 
-MAX_ROW_CHARACTERS = 8_000_000
 Form = TypeVar("Form")
 
 _encode = msgspec.json.Encoder(decimal_format="number").encode
@@ -27,23 +28,33 @@ _TOO_LONG = re.compile(
     r"|context.length.exceeded|longer than",
     re.I,
 )
-_QUOTED_INPUT = re.compile(r"""['"]input['"]:|input_value=|\bbody=""")
+_WHAT_HAPPENED = {
+    "timeout": "The request timed out",
+    "server_error": "The server kept failing on this row",
+    "too_long": "The prompt is too long for the model's context",
+    "bad_input": "The server refused the row",
+}
 
 
 class Refused(RowError):
     """The server's final word on a request. Whose fault it is, `Answerer.blame` decides."""
 
     def __init__(self, reply: Reply) -> None:
-        self.status = reply.status
+        self.status, self.reason = reply.status, reply.reason
         if reply.status in (Failure.TIMED_OUT, 408, 504):
             kind = "timeout"
         elif not reply.is_client_error or reply.status in (402, 403) or replies.is_lost_route(reply.status, reply.body):
             kind = "server_error"
         else:
-            kind = "too_long" if reply.status == 413 or _TOO_LONG.search(reply.reason) else "bad_input"
+            kind = "too_long" if reply.status == 413 or _TOO_LONG.search(self.reason) else "bad_input"
+        if isinstance(reply.status, int):
+            message = f"{_WHAT_HAPPENED[kind]} (HTTP {reply.status}). The server said: {self.reason}"
+        elif reply.status == Failure.NO_ANSWER:
+            message = f"The replies for this row held no answer. The server said: {self.reason}"
+        else:
+            message = self.reason  # no server spoke
         # Only these statuses speak of the request itself. An adapter that is unknown today may be loaded tomorrow.
-        is_passing = reply.status not in (400, 413, 415, 422)
-        super().__init__(kind, _QUOTED_INPUT.split(reply.reason)[0].strip(), is_passing=is_passing)
+        super().__init__(kind, message, is_passing=reply.status not in (400, 413, 415, 422))
 
 
 class Answerer:
@@ -55,6 +66,7 @@ class Answerer:
         self.width = 2 * self.info.window
         """The calls of `answer` that may run at once."""
         self.can_tokenize = self.info.version is not None and versions.has(self.info.version, "tokenize")
+        self.markers = Markers(self.info.markers)
         self._transport = transport
         self._check: asyncio.Task[None] | None = None
         self._checked_at = 0.0
@@ -103,8 +115,8 @@ class Answerer:
             raise Refused(reply)
         return replies.decode(reply.body, form), reply.reused
 
-    async def blame(self, error: RowError, texts: Iterable[Any] = ()) -> RowError:
-        """Raises InferenceError if the job is at fault. Else returns the row's error, without its text."""
+    async def blame(self, error: RowError) -> RowError:
+        """Raises InferenceError if the job is at fault. Else returns the error, which is then the row's."""
         if isinstance(error, Refused):
             # A key, a model or a balance can run out in mid-job, so an old success proves little.
             lasts = 10 if error.status not in (401, 402, 403, 404) else 0.5
@@ -114,12 +126,8 @@ class Answerer:
                 self._check.add_done_callback(lambda task: task.cancelled() or task.exception())
             await asyncio.shield(self._check)
             if error.status == 401:
-                raise InferenceError(f"The server refused the key: {error}. Pass the right api_key.")
-        message = str(error)
-        for text in texts:
-            if isinstance(text, str) and len(text) >= 8 and (start := message.find(text[:24])) >= 0:
-                message = f"{message[:start]}[the row's text]"
-        return RowError(error.kind, message, is_passing=error.is_passing)
+                raise InferenceError("The server refused the key (HTTP 401). Pass the right api_key.")
+        return error
 
     async def _check_job(self) -> None:
         try:
@@ -134,20 +142,23 @@ class Answerer:
             )
             advice = "Pass the right api_key." if refusal.status in (401, 403) else self.advice(refusal)
             raise InferenceError(
-                f"No row can succeed: {str(refusal).rstrip('.')}.\n"
+                f"No row can succeed: {refusal.reason.rstrip('.')}.\n"
                 f"Even a trivial prompt with these options {what} on {self.info.model}. {advice}"
             ) from None
         except RowError:
             pass  # the server took the request; what it made of a trivial prompt does not matter
         self._checked_at = time.monotonic()
 
-    def check_size(self, characters: int) -> None:
-        if characters > MAX_ROW_CHARACTERS:
-            raise RowError(
-                "too_long",
-                f"The row has {characters:,} characters; the limit is {MAX_ROW_CHARACTERS:,}. "
-                "Split it, or set truncate=True.",
-            )
+
+def check_size(characters: int) -> None:
+    if characters > limits.ROW_CHARACTERS:
+        raise too_much_text()
+
+
+def too_much_text() -> RowError:
+    return RowError(
+        "too_long", f"The row's prompt has over {limits.ROW_CHARACTERS:,} characters. Split it, or set truncate=True."
+    )
 
 
 def incomplete(what: str) -> Refused:
@@ -160,6 +171,6 @@ def nested_too_deeply() -> RowError:
 
 def row_failure(kind: str, message: str) -> InferenceError:
     return InferenceError(
-        f"A row failed with {kind}: {message.rstrip('.')}.\n"
+        f"A row failed with {kind}: {without_quotation(message).rstrip('.')}.\n"
         "on_error='raise' stops at the first such row. Leave it out to get a null, and details=True to see which."
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +18,8 @@ from spark_llm.transport.replies import Completion, Detokenized, Tokenized
 
 _MOST_TOKEN_IDS = 128
 _MOST_TOP_LOGPROBS = 20
+# The likeliest token's log-probability lies between these. Anything else is a logit, as under logprobs_mode.
+_LEAST_TOP_LOGPROB, _MOST_LOGPROB = -25.0, 1e-3
 _CONTINUE = {"add_generation_prompt": False, "continue_final_message": True}
 
 
@@ -39,6 +42,7 @@ class LabelScorer:
         self._body = {name: value for name, value in extra_body.items() if not name.startswith("chat_template")}
         self._body.update(max_tokens=1, temperature=0, return_tokens_as_token_ids=True)
         self._trees: dict[str | None, LabelTree] = {}
+        self._gives_logits = answerer.info.gives_logits
         self._tokenizing = asyncio.Lock()
 
     async def score(self, prompt: dict[str, Any], model: str, *, has_media: bool, may_share: bool) -> Answer:
@@ -59,7 +63,9 @@ class LabelScorer:
         prompt = await self._prompt(row, stem)
         if not stem and len(tree.next_tokens) > 1 and prompt is row.prompt and not row.has_media:
             prompt = {**prompt, "return_token_ids": True}
-        by_id = versions.has(self._version, "logprob_token_ids") and len(wanted) <= _MOST_TOKEN_IDS
+        # Logits of one step compare as they are. Those of several are first scaled by each step's likeliest tokens.
+        must_scale = self._gives_logits and len(tree.next_tokens) > 1
+        by_id = versions.has(self._version, "logprob_token_ids") and len(wanted) <= _MOST_TOKEN_IDS and not must_scale
         # Older versions give only the likeliest tokens, and the one that they chose among those allowed.
         count, asked = (1, "logprob_token_ids") if by_id else (_MOST_TOP_LOGPROBS, "allowed_token_ids")
         route, logprobs = (
@@ -79,8 +85,13 @@ class LabelScorer:
         found = {token: given[name] for token in wanted if (name := f"token_id:{token}") in given}
         if not found or (by_id and len(found) < len(wanted)):
             raise incomplete("a label's log-probability")
+        if not self._gives_logits and not _LEAST_TOP_LOGPROB <= max(given.values()) <= _MOST_LOGPROB:
+            self._gives_logits = True
+        if self._gives_logits and not must_scale and len(tree.next_tokens) > 1:
+            return await self._step(row, stem, tree)
+        scale = _log_of_sum(given.values()) if self._gives_logits else 0.0
         below_all = min(given.values()) - math.log(2)
-        return {token: found.get(token, below_all) for token in wanted}
+        return {token: found.get(token, below_all) - scale for token in wanted}
 
     async def _prompt(self, row: _Row, stem: Tokens) -> dict[str, Any]:
         """The row's prompt and then the stem. All of a row's steps share the prompt's place in the prefix cache."""
@@ -116,3 +127,8 @@ class LabelScorer:
 
     async def _tokens(self, body: dict[str, Any]) -> list[int]:
         return (await self._answerer.post(TOKENIZE, {"model": self._answerer.info.model, **body}, Tokenized))[0].tokens
+
+
+def _log_of_sum(logs: Collection[float]) -> float:
+    top = max(logs)
+    return top + math.log(sum(math.exp(one - top) for one in logs))

@@ -8,9 +8,9 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from spark_llm import limits
 from spark_llm.errors import RowError
 
-MAX_IMAGE_BYTES = 20 << 20
 _SIGNATURES = {
     b"\x89PNG": "png",
     b"\xff\xd8\xff": "jpeg",
@@ -26,6 +26,14 @@ _PLAIN_URL = re.compile(r"https?://([a-z0-9.-]+)(?::\d+)?(?:[/?#][^\s\\]*)?", re
 
 def image_parts(values: Sequence[Any], domains: Sequence[str]) -> list[dict[str, Any]]:
     return [{"type": "image_url", "image_url": {"url": _url(image, domains)}} for image in _flat(values)]
+
+
+def too_large() -> RowError:
+    return RowError(
+        "too_long",
+        f"An image is larger than {limits.IMAGE_BYTES >> 20} MiB, or the row's images are larger than "
+        f"{limits.ROW_IMAGE_BYTES >> 20} MiB together. Scale them down.",
+    )
 
 
 def check_part(part: Any, domains: Sequence[str]) -> None:
@@ -49,8 +57,8 @@ def _url(image: Any, domains: Sequence[str]) -> str:
         image = base64.b64encode(image).decode()
     if not isinstance(image, str):
         raise RowError("bad_input", f"An image must be binary or a URL, not {type(image).__name__}.")
-    if len(image) * 3 // 4 > MAX_IMAGE_BYTES:
-        raise RowError("too_long", f"An image is larger than {MAX_IMAGE_BYTES >> 20} MiB. Scale it down.")
+    if len(image.rstrip("=")) * 3 // 4 > limits.IMAGE_BYTES:
+        raise too_large()
     if ":" in image[:16]:
         _check_url(image, domains)
         return image

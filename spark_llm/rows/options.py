@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Annotated, Any, Literal, TypedDict, cast, get_type_hints
 
+from spark_llm import limits
 from spark_llm.errors import ConfigError, did_you_mean
 
 Rule = tuple[Callable[[Any], bool], str]
@@ -66,7 +67,7 @@ def _is_json_object(value: Any) -> bool:
 
 
 def _are_labels(value: Any) -> bool:
-    return _texts(value) and len(set(value)) == len(value) > 1
+    return _texts(value) and 1 < len(set(value)) == len(value) <= limits.LABELS
 
 
 _BOOL: Rule = (lambda value: isinstance(value, bool), "True or False")
@@ -85,7 +86,8 @@ class CommonOptions(TypedDict, total=False):
     details: Annotated[bool, Option(
         _BOOL, in_key=False, flag=Flag(bool, "Make the answer a struct, with tokens and the row's error."))]
     on_error: Annotated[Literal["null", "raise"], Option(
-        (lambda value: value in ("null", "raise"), "'null' or 'raise'"), in_key=False)]
+        (lambda value: value in ("null", "raise"), "'null' or 'raise'"), in_key=False,
+        flag=Flag(str, "raise: stop at the first row that fails. null: go on without it.", "null|raise"))]
     max_error_rate: Annotated[float | None, Option(
         (_number(0, 1), "a share between 0 and 1"), in_key=False,
         flag=Flag(float, "Fail if a larger share of rows does.", "SHARE"))]
@@ -111,7 +113,8 @@ class TextOptions(CommonOptions, total=False):
 
     system: Annotated[Any, Option(_TEXT, per_row=True, flag=Flag(str, "The system prompt.", "TEXT"))]
     max_tokens: Annotated[Any, Option(
-        _COUNT, in_key=False, per_row=True, is_sent=True, flag=Flag(int, "The longest answer. Default: 1024.", "N"))]
+        _COUNT, in_key=False, per_row=True, is_sent=True,
+        flag=Flag(int, "Cut answers at this length, and keep them.", "N"))]
     seed: Annotated[Any, Option(
         (_number(-(2**63), 2**63 - 1, Integral), "a 64-bit whole number"), per_row=True, is_sent=True)]
     adapter: Annotated[Any, Option(_TEXT, per_row=True)]
@@ -120,7 +123,7 @@ class TextOptions(CommonOptions, total=False):
         _CHECKED_LATER, in_key=False,
         flag=Flag(str, "The answer's type: DDL, JSON Schema, or a .json file.", "SCHEMA"))]
     choices: Annotated[Sequence[str] | None, Option(
-        (_are_labels, "a list of two or more different, non-empty strings"),
+        (_are_labels, f"a list of two or more different, non-empty strings, at most {limits.LABELS:,}"),
         flag=Flag(list, "Labels with commas between them, or a .txt or .json file of them.", "A,B"))]
     images: Annotated[Any, Option(_CHECKED_LATER, in_key=False)]
     allowed_media_domains: Annotated[Sequence[str] | None, Option(

@@ -33,6 +33,16 @@ async def pack(
     ]
 
 
+def halves(text: str) -> list[str]:
+    """At a natural boundary near the middle. A single character stays whole."""
+    if len(text) < 2:
+        return [text]
+    pieces = _split(text)
+    ends = list(itertools.accumulate(map(len, pieces[:-1])))
+    middle = min(ends, key=lambda end: abs(2 * end - len(text)))
+    return [text[:middle], text[middle:]]
+
+
 def _split(text: str) -> list[str]:
     """At the most natural kind of boundary that it has."""
     for boundary in _BOUNDARIES:

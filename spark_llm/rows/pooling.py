@@ -9,15 +9,16 @@ from typing import Any
 
 import numpy as np
 
+from spark_llm import limits
 from spark_llm.engine import versions
 from spark_llm.errors import RowError
 from spark_llm.rows import truncation
 from spark_llm.rows.answer import Answer
-from spark_llm.rows.answerer import MAX_ROW_CHARACTERS, Answerer, Refused, incomplete
+from spark_llm.rows.answerer import Answerer, Refused, check_size, incomplete
 from spark_llm.rows.options import request_fields
 from spark_llm.rows.recipe import Recipe
 from spark_llm.rows.structured import Shape
-from spark_llm.rows.template import as_text
+from spark_llm.rows.template import as_text, filled
 from spark_llm.transport.messages import EMBEDDINGS, SCORE, Transport
 from spark_llm.transport.replies import Entry, Pooled
 
@@ -67,14 +68,14 @@ class _Pooling(Answerer):
         answers = [Answer() for _ in rows]
         sendable = []
         for answer, row in zip(answers, rows, strict=True):
-            if (texts := self._texts(row)) is None:
-                continue
-            if self.options.get("truncate"):
-                answer.truncated = (excess := sum(map(len, texts)) - MAX_ROW_CHARACTERS // 8) > 0
-                texts = truncation.shorten(texts, excess)
             try:
-                self.check_size(sum(map(len, texts)))
-                sendable.append((answer, texts))
+                if (texts := self._texts(row)) is None:
+                    continue
+                if self.options.get("truncate"):
+                    shorter = truncation.within_size(texts, limits.ROW_CHARACTERS // 8, self._size)
+                    answer.truncated, texts = shorter != texts, shorter
+                check_size(self._size(texts))
+                sendable.append((answer, self._rendered(texts)))
             except RowError as error:
                 answer.fail(error)
         # The server counts tokens by request, so only a row that goes alone can be seen to have been cut.
@@ -87,24 +88,28 @@ class _Pooling(Answerer):
     async def cost(self, values: list[Any]) -> tuple[int, bool] | None:
         if (texts := self._texts(values)) is None:
             return None
-        tokens = await self.count_tokens({"prompt": " ".join(texts)[:MAX_ROW_CHARACTERS]})
+        texts = truncation.within_size(texts, limits.ROW_CHARACTERS, self._size)
+        tokens = await self.count_tokens({"prompt": " ".join(self._rendered(texts))})
         return (self._truncate_at or 0, True) if tokens > (self.info.max_model_len or math.inf) else (tokens, False)
 
     async def trivial(self) -> None:
         await self._send([(Answer(), ["Hi"] * len(self._recipe.arguments))], reusable=False)
 
     def _texts(self, row: list[Any]) -> list[str] | None:
-        values = [self.options.get("null_as") if value is None else value for value in row]
-        if None in values or not values:
-            return None
-        texts = [as_text(value) for value in values]
-        return [self._recipe.template.render(texts)] if self._recipe.template else texts
+        values = filled(row, self._recipe.fields, self.options.get("null_as")) if row else None
+        return values and [as_text(value) for value in values]
+
+    def _size(self, texts: list[str]) -> int:
+        return self._recipe.template.size(texts) if self._recipe.template else sum(map(len, texts))
+
+    def _rendered(self, texts: list[str]) -> list[str]:
+        return [self._recipe.text(texts)] if self._recipe.template else texts
 
     async def _fill(self, rows: list[tuple[Answer, list[str]]]) -> None:
         try:
             await self._send(rows)
         except RowError as failure:
-            error = await self.blame(failure, [text for _, texts in rows for text in texts])
+            error = await self.blame(failure)
             if len(rows) == 1:
                 rows[0][0].fail(error)
             else:

@@ -4,29 +4,18 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from spark_llm.engine.markers import Markers
 from spark_llm.errors import RowError
 from spark_llm.rows import media
+from spark_llm.rows.message_parts import restored_parts
 from spark_llm.rows.options import OPTIONS
-from spark_llm.rows.template import Template, as_text
+from spark_llm.rows.template import Template, as_text, filled
 
 if TYPE_CHECKING:
     from spark_llm.rows.text_recipe import TextRecipe
-
-_PART_TYPES = (
-    "text",
-    "image",
-    "image_url",
-    "audio_url",
-    "video_url",
-    "input_text",
-    "input_image",
-    "input_audio",
-    "file",
-)
 
 
 @dataclass(slots=True)
@@ -44,49 +33,56 @@ class Row:
 
 
 def read_row(recipe: TextRecipe, values: list[Any]) -> Row | None:
-    """None for a row that gets a null answer and no request."""
-    count, null_as = len(recipe.fields), recipe.options.get("null_as")
-    domains = recipe.options.get("allowed_media_domains") or ()
+    """None for a row that is skipped: it gets a null answer and no request."""
     if not values:
         return None
-    fields = values[:count]
-    if None in fields:
-        if null_as is None:
-            return None
-        fields = [null_as if value is None else value for value in fields]
+    count, domains = len(recipe.fields), recipe.options.get("allowed_media_domains") or ()
+    fields, names, images = values[:count], recipe.fields, []
+    if recipe.image_columns:
+        images = media.image_parts(values[-recipe.image_columns :], domains)
+        fields, names = [*fields, images or None], (*names, "images")
+    if (given := filled(fields, names, recipe.options.get("null_as"))) is None:
+        return None
     options = {}
     for name, value in zip(recipe.per_row, values[count:], strict=False):
         if value is not None:
             if not OPTIONS[name].rule[0](value):
                 raise RowError("bad_input", f"The row's {name} must be {OPTIONS[name].rule[1]}.")
             options[name] = value
-    images = []
-    if recipe.image_columns:
-        images = media.image_parts(values[-recipe.image_columns :], domains)
-        if not images and null_as is None:
-            return None
-    if _is_conversation(recipe.template, fields):
-        messages = [_message(entry, domains) for entry in fields[0]]
+    if _is_conversation(recipe.template, given):
+        messages = [_message(entry, domains) for entry in given[0]]
         if not messages:
             raise RowError("bad_input", "The array of chat messages is empty.")
         return Row([text for message in messages for text in _texts_of(message)], options, images, messages)
-    return Row([as_text(value) for value in fields], options, images)
+    return Row([as_text(value) for value in given[:count]], options, images)
 
 
-def prompt_fields(recipe: TextRecipe, row: Row, texts: list[str], chat: bool) -> dict[str, Any]:
-    system = row.options.get("system", recipe.options.get("system"))
+def prompt_size(recipe: TextRecipe, row: Row, texts: list[str]) -> int:
+    """The characters of text in the row's prompt, found without rendering it."""
+    system = row.options.get("system", recipe.options.get("system")) or ""
+    examples = sum(len(prompt) + len(answer) for prompt, answer in recipe.options.get("examples") or ())
+    if row.messages is not None:
+        own = sum(map(len, texts)) + sum(len(str(turn)) for turn in row.messages if not _texts_of(turn))
+    else:
+        own = recipe.template.size(texts) if recipe.template else len(texts[0])
+    return len(system) + examples + own
+
+
+def prompt_fields(recipe: TextRecipe, row: Row, texts: list[str], chat: bool, markers: Markers) -> dict[str, Any]:
+    """The markup of the template and of a fixed system prompt is the program's own. That of a value is escaped."""
+    system = markers.escape(row.options["system"]) if "system" in row.options else recipe.options.get("system")
     examples = recipe.options.get("examples") or ()
     if row.messages is None:
-        text = recipe.template.render(texts) if recipe.template else texts[0]
         if not chat:
+            text = recipe.text(texts) if recipe.is_whole_prompt else recipe.text(texts, markers)
             shots = [f"{prompt}\n{answer}" for prompt, answer in examples]
             return {"prompt": "\n\n".join([*filter(None, [system]), *shots, text])}
-        turns: list[dict[str, Any]] = [{"role": "user", "content": text}]
+        turns: list[dict[str, Any]] = [{"role": "user", "content": recipe.text(texts, markers)}]
     elif not chat:
         raise RowError("bad_input", "Chat messages need chat=True and a model with a chat template.")
     else:
         contents = iter(texts)
-        turns = [_with_texts(turn, contents) for turn in row.messages]
+        turns = [markers.escape_message(_with_texts(turn, contents)) for turn in row.messages]
     if row.images:
         content = turns[-1].get("content") or []
         words = [{"type": "text", "text": content}] if isinstance(content, str) else content
@@ -96,7 +92,8 @@ def prompt_fields(recipe: TextRecipe, row: Row, texts: list[str], chat: bool) ->
     if system and not head:
         head = [{"role": "system", "content": system}]
     for prompt, answer in examples:
-        head += [{"role": "user", "content": prompt}, {"role": "assistant", "content": answer}]
+        shot = [{"role": "user", "content": prompt}, {"role": "assistant", "content": answer}]
+        head += map(markers.escape_message, shot)
     return {"messages": head + turns}
 
 
@@ -134,16 +131,6 @@ def _with_texts(message: dict[str, Any], texts: Iterator[str]) -> dict[str, Any]
 
 def _is_text_part(part: Any) -> bool:
     return isinstance(part, dict) and isinstance(part.get("text"), str)
-
-
-def restored_parts(content: Any) -> Any:
-    """Where some rows have a text and others a list of parts, spark.read.json turns each list into its JSON."""
-    if isinstance(content, str) and content.startswith("[") and '"type"' in content:
-        with suppress(ValueError):
-            parts = json.loads(content)
-            if all(isinstance(part, dict) and part.get("type") in _PART_TYPES for part in parts):
-                return parts
-    return content
 
 
 def _message(entry: Any, domains: Sequence[str]) -> dict[str, Any]:

@@ -8,13 +8,17 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from spark_llm import limits
+from spark_llm.engine.markers import Markers
 from spark_llm.rows.options import OPTIONS, Options
-from spark_llm.rows.structured import Shape
+from spark_llm.rows.structured import OutputSchema, Shape
 from spark_llm.rows.template import Template
 from spark_llm.transport.messages import Transport
 
 if TYPE_CHECKING:
     from spark_llm.rows.answerer import Answerer
+
+_ONE_FIELD = Template((0,), ("text",))
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -29,11 +33,13 @@ class Recipe(ABC):
     per_row: tuple[str, ...] = ()
     option_columns: tuple[Any, ...] = ()
     """The Spark columns that give all but the fields. They stay on the driver."""
+    schema: OutputSchema | None = None
 
     name: ClassVar[str]
     arguments: ClassVar[tuple[str, ...]]
     """The fields where there is no template."""
     rows_per_request: ClassVar[int] = 1
+    most_characters: ClassVar[int] = limits.ROW_CHARACTERS
 
     def __getstate__(self) -> dict[str, Any]:
         options = {name: value for name, value in self.options.items() if name != "where"}
@@ -42,6 +48,18 @@ class Recipe(ABC):
     @property
     def fields(self) -> tuple[str, ...]:
         return self.template.fields if self.template else self.arguments
+
+    @property
+    def image_columns(self) -> int:
+        return len(self.option_columns) - len(self.per_row)
+
+    def text(self, values: list[str], markers: Markers | None = None) -> str:
+        """The template with these values in it. With `markers`, none of those is left in a value."""
+        template = self.template or _ONE_FIELD
+        if markers is None:
+            return template.render(values)
+        literal = {at for at, part in enumerate(template.parts) if isinstance(part, str)}
+        return "".join(markers.escape_pieces(template.pieces(values), literal))
 
     @property
     @abstractmethod

@@ -10,7 +10,8 @@ from typing import Any
 
 import regex  # its \w, unlike that of re, covers the vowel signs of scripts such as Hindi and Thai
 
-from spark_llm.errors import ConfigError
+from spark_llm import limits
+from spark_llm.errors import ConfigError, RowError
 
 _NAME = r"(?:`(?:[^`]|``)+`|\w(?:[\w -]*\w)?)"
 _TOKEN = regex.compile(rf"\{{\{{|\}}\}}|\{{ *({_NAME}(?:\.{_NAME})*) *\}}|[{{}}]")
@@ -35,6 +36,11 @@ class Template:
             if name := token[1]:
                 if name not in fields:
                     fields.append(name)
+                if len(fields) > limits.TEMPLATE_FIELDS:
+                    raise ConfigError(
+                        f"The template names over {limits.TEMPLATE_FIELDS} columns. Put them in one with "
+                        "struct() or concat_ws(), and name that."
+                    )
                 parts.append(fields.index(name))
             elif len(token[0]) == 2:
                 parts.append(token[0][0])
@@ -55,8 +61,39 @@ class Template:
         """With this text, which is taken as it is, on either side."""
         return Template((before + str(self.parts[0]), *self.parts[1:], after), self.fields)
 
+    def pieces(self, values: Sequence[str]) -> list[str]:
+        return [part if isinstance(part, str) else values[part] for part in self.parts]
+
     def render(self, values: Sequence[str]) -> str:
-        return "".join([part if isinstance(part, str) else values[part] for part in self.parts])
+        return "".join(self.pieces(values))
+
+    def size(self, values: Sequence[str]) -> int:
+        """The characters that `render` would give. A field may be used thousands of times."""
+        return sum(map(len, self.pieces(values)))
+
+
+def names_in_braces(text: str) -> list[str]:
+    """The columns that the text would read if it were a template."""
+    paths = (token[1] for token in _TOKEN.finditer(text) if token[1])
+    return list(dict.fromkeys(path[1:-1] if regex.fullmatch("`[^`]+`", path) else path.split(".")[0] for path in paths))
+
+
+def filled(values: Sequence[Any], names: Sequence[str], null_as: str | None) -> list[Any] | None:
+    """The values with `null_as` for each null. None if all are null, so that the row is skipped."""
+    nulls = [name for name, value in zip(names, values, strict=True) if value is None]
+    if null_as is not None or not nulls:
+        return [null_as if value is None else value for value in values]
+    if len(nulls) == len(values):
+        return None
+    raise RowError(
+        "bad_input", f"The field {nulls[0]} is null, and others are not. To send such rows, pass null_as=''."
+    )
+
+
+def not_utf_8() -> RowError:
+    return RowError(
+        "bad_input", "A value is not valid UTF-8. Decode it first, as with decode(cast(x as binary), 'ISO-8859-1')."
+    )
 
 
 def as_text(value: Any) -> str:
@@ -64,7 +101,10 @@ def as_text(value: Any) -> str:
     if isinstance(value, str):
         return value
     if isinstance(value, bytes):
-        return value.decode(errors="replace")
+        try:
+            return value.decode()
+        except UnicodeDecodeError:
+            raise not_utf_8() from None
     if isinstance(value, list):
         return f"[{', '.join(map(_nested, value))}]"
     if isinstance(value, dict):

@@ -2,28 +2,32 @@
 
 from __future__ import annotations
 
+import asyncio
 import dataclasses
 import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
+from spark_llm import limits
 from spark_llm.engine import versions
 from spark_llm.engine.thinking import Thinking
 from spark_llm.errors import InferenceError, RowError
 from spark_llm.rows import reasoning, truncation
 from spark_llm.rows.answer import Answer
-from spark_llm.rows.answerer import MAX_ROW_CHARACTERS, Answerer, Refused, incomplete
+from spark_llm.rows.answerer import Answerer, Refused, check_size, incomplete
 from spark_llm.rows.labels import LabelScorer
 from spark_llm.rows.options import request_fields
-from spark_llm.rows.prompts import Row, prompt_fields, read_row
+from spark_llm.rows.prompts import Row, prompt_fields, prompt_size, read_row
 from spark_llm.rows.template import Template
 from spark_llm.rows.text_recipe import TextRecipe
 from spark_llm.transport.messages import CHAT, COMPLETIONS, EMBEDDINGS, SCORE, Transport
 from spark_llm.transport.replies import Completion, Message, Usage
 
-DEFAULT_MAX_TOKENS = 1024
+USUAL_TOKENS = 1024
+"""Enough for most answers."""
 # How versions before 0.32 give the prompt's length when it is the answer that does not fit.
 _PROMPT_TOKENS = re.compile(r"(\d+) (?:in the (?:messages|prompt)|input tokens)")
 _BLANK_IMAGE = (
@@ -39,6 +43,8 @@ class TextAnswerer(Answerer):
         if info.route in (EMBEDDINGS, SCORE):
             verb = "embed() or embed_udf" if info.route == EMBEDDINGS else "score_udf"
             raise InferenceError(f"{info.model} does not generate text. Use {verb}(), or serve a chat model.")
+        if recipe.schema:
+            recipe.schema.load_validators()
         self._recipe = recipe
         self._chat = recipe.needs_chat or ("chat" not in self.options and info.route != COMPLETIONS)
         self._thinks = recipe.thinks
@@ -46,6 +52,9 @@ class TextAnswerer(Answerer):
         self._scorer = LabelScorer(self) if recipe.scores_labels and self.can_tokenize else None
         self._template_fields = self._chat_template_fields()
         self._body = self._common_fields()
+        self._is_seen_to_think: bool | None = None
+        self._obeys_schema = None if recipe.schema and info.version and not self._chat else True
+        self._probing = asyncio.Lock()
         self._fixed_size = len(repr(self._prompt(self._trivial_row()))) + 512
 
     async def answer(self, rows: Sequence[list[Any]]) -> list[Answer]:
@@ -54,13 +63,13 @@ class TextAnswerer(Answerer):
             if (row := read_row(self._recipe, rows[0])) is None:
                 return [Answer()]
             whole = row.texts
-            answer = await self._ask_to_fit(row)
+            answer = await self.ask_to_fit(row)
             used = (answer.prompt_tokens or 0) + (answer.completion_tokens or 0)
             answer.truncated = row.texts != whole
-            if context and (answer.truncated or (used >= context and not self._scorer)):
+            if context and (answer.truncated or (used >= context and answer.finish_reason == "length")):
                 answer.context_limit = context
         except RowError as error:
-            answer = Answer().fail(await self.blame(error, row.texts if row else ()))
+            answer = Answer().fail(await self.blame(error))
             answer.context_limit = context if error.kind == "too_long" else None
             # A host that did not deliver an image may do so later.
             answer.is_passing |= isinstance(error, Refused) and bool(
@@ -72,7 +81,7 @@ class TextAnswerer(Answerer):
         row = self._trivial_row()
         if self._recipe.image_columns:
             row.images = [{"type": "image_url", "image_url": {"url": _BLANK_IMAGE}}]
-        await self._ask(row, reusable=False)
+        await self.ask(row, self._recipe.most_tokens, reusable=False)
 
     def advice(self, refusal: Refused) -> str:
         if "chat template" in str(refusal):
@@ -84,8 +93,8 @@ class TextAnswerer(Answerer):
     async def cost(self, values: list[Any]) -> tuple[int, bool] | None:
         if (row := read_row(self._recipe, values)) is None:
             return None
-        context, size = self.info.max_model_len or 0, sum(map(len, row.texts))
-        if size > MAX_ROW_CHARACTERS or (tokens := await self._count(row)) >= context > 0:
+        context, size = self.info.max_model_len or 0, prompt_size(self._recipe, row, row.texts)
+        if size > limits.ROW_CHARACTERS or (tokens := await self._count(row)) >= context > 0:
             return context * self.options.get("truncate", False), True
         return tokens, False
 
@@ -93,68 +102,115 @@ class TextAnswerer(Answerer):
         if "system" in self._recipe.per_row or self._recipe.template is None:
             return 0
         start = dataclasses.replace(self._recipe, template=Template(self._recipe.template.parts[:1], ()))
-        prompt = prompt_fields(start, Row([], {}, []), [], self._chat)
+        prompt = prompt_fields(start, Row([], {}, []), [], self._chat, self.markers)
         return await self.count_tokens({**prompt, **self._template_fields})
 
     async def _count(self, row: Row, texts: list[str] | None = None) -> int:
         return await self.count_tokens(self._prompt(row, texts))
 
-    async def _ask_to_fit(self, row: Row) -> Answer:
-        context = self.info.max_model_len
+    async def ask_to_fit(self, row: Row) -> Answer:
+        context, size = self.info.max_model_len, partial(prompt_size, self._recipe, row)
         if self.options.get("truncate"):
-            row.texts = truncation.shorten(row.texts, sum(map(len, row.texts)) - MAX_ROW_CHARACTERS)
+            row.texts = truncation.within_size(row.texts, limits.ROW_CHARACTERS, size)
+        check_size(size(row.texts))
         if self.options.get("truncate") and context and self.can_tokenize:
-            wanted = row.options.get("max_tokens", self.options.get("max_tokens"))
-            room = 32 if self._scorer else wanted or min(DEFAULT_MAX_TOKENS, context // 4)
+            room = 32 if self._scorer else self._users_limit(row) or min(USUAL_TOKENS, context // 4)
             # A token is at least a byte, which spares most rows the count.
-            at_most = self._fixed_size + len(repr((row.texts, row.options)).encode())
+            at_most = self._fixed_size + len(repr((self._prompt(row), row.options)).encode())
             if room < context and (row.images or row.messages or at_most > context - room):
-                row.texts = await truncation.fit(row.texts, context - room, lambda texts: self._count(row, texts))
+                row.texts = await truncation.fit(row.texts, context - room, partial(self._count, row))
         while True:
-            self.check_size(size := sum(map(len, row.texts)))
             try:
-                return await self._ask(row)
+                return await self.ask(row, self._recipe.most_tokens)
             except Refused as refusal:
-                if refusal.kind != "too_long" or not self.options.get("truncate") or size < 64:
+                characters = sum(map(len, row.texts))
+                if refusal.kind != "too_long" or not self.options.get("truncate") or characters < 64:
                     raise
                 await self.blame(refusal)
-                row.texts = truncation.shorten(row.texts, size // 4)
+                row.texts = truncation.shorten(row.texts, characters // 4)
 
-    async def _ask(self, row: Row, *, reusable: bool = True) -> Answer:
+    async def ask(self, row: Row, most_tokens: int, *, reusable: bool = True) -> Answer:
+        """`most_tokens` bounds the answer where the user has set no limit."""
         prompt = self._prompt(row)
         model = row.options.get("adapter") or self.options.get("adapter") or self.info.model
         if self._scorer:
             return await self._scorer.score(prompt, model, has_media=row.has_parts, may_share=self._may_share(row))
+        if not self._obeys_schema:
+            await self._prove_constraints(model, prompt)
         body = {"model": model, **self._body, **request_fields(row.options), **prompt}
-        if "max_tokens" in self.info.refused_fields:
-            body["max_completion_tokens"] = body.pop("max_tokens")
-        return self._read(*await self._generate(body, row, reusable and (self._greedy or "seed" in body)))
-
-    async def _generate(self, body: dict[str, Any], row: Row, reusable: bool) -> tuple[Completion, bool]:
-        route = CHAT if self._chat else COMPLETIONS
+        generate = partial(self._generate, body, row, reusable=reusable and (self._greedy or "seed" in body))
+        if limit := self._users_limit(row):
+            return await generate(limit)
+        most = min(most_tokens, self.info.max_model_len or most_tokens)
+        # Other servers refuse a limit that the context has no room for, or count all of it against a quota.
+        is_free = self.info.version is not None and versions.has(self.info.version, "fits_max_tokens_to_context")
+        first = most if is_free else min(most, max(USUAL_TOKENS, most_tokens // 4))
+        answer = await generate(first)
+        if answer.error_kind != "cut_off" or first == most or (answer.completion_tokens or first) < first:
+            return answer
         try:
-            return await self.post(route, body, Completion, reusable=reusable, may_share=self._may_share(row))
+            longer = await generate(most)
         except Refused as refusal:
-            if self.info.version is None and "chat_template_kwargs" in body and "chat_template_kwargs" in str(refusal):
-                self._template_fields.pop("chat_template_kwargs", None)
-                del body["chat_template_kwargs"]
-                return await self._generate(body, row, reusable)
-            used = _PROMPT_TOKENS.search(str(refusal))
-            if not used or self.options.get("max_tokens") or "max_tokens" in row.options:
+            if refusal.is_passing:
+                raise
+            return answer
+        return longer.after(answer)
+
+    def _users_limit(self, row: Row) -> int | None:
+        limit: int | None = row.options.get("max_tokens", self.options.get("max_tokens"))
+        return limit
+
+    async def _generate(self, body: dict[str, Any], row: Row, limit: int, *, reusable: bool) -> Answer:
+        try:
+            reply, reused = await self._post(body, limit, reusable, self._may_share(row))
+        except Refused as refusal:
+            used = _PROMPT_TOKENS.search(refusal.reason)
+            if not used or self._users_limit(row):
                 raise
             # The figure in the message can be a lower bound.
             prompt_tokens = await self._count(row) if self.can_tokenize else int(used[1])
-            if (left := (self.info.max_model_len or 0) - prompt_tokens) <= 0:
+            if not 0 < (left := (self.info.max_model_len or 0) - prompt_tokens) < limit:
                 raise
-            return await self.post(route, {**body, "max_tokens": left}, Completion, reusable=reusable)
+            reply, reused = await self._post(body, left, reusable, may_share=False)
+        return await self._read(reply, reused, self._users_limit(row))
 
-    def _read(self, reply: Completion, reused: bool) -> Answer:
+    async def _post(self, body: dict[str, Any], limit: int, reusable: bool, may_share: bool) -> tuple[Completion, bool]:
+        limited = {name: value for name, value in body.items() if name != "max_tokens"}
+        limited["max_completion_tokens" if "max_tokens" in self.info.refused_fields else "max_tokens"] = limit
+        route = CHAT if self._chat else COMPLETIONS
+        try:
+            return await self.post(route, limited, Completion, reusable=reusable, may_share=may_share)
+        except Refused as refusal:
+            if self.info.version or "chat_template_kwargs" not in body or "chat_template_kwargs" not in refusal.reason:
+                raise
+            self._template_fields.pop("chat_template_kwargs", None)
+            del body["chat_template_kwargs"]
+            return await self._post(body, limit, reusable, may_share)
+
+    async def _prove_constraints(self, model: str, prompt: dict[str, Any]) -> None:
+        """Raises InferenceError, before a row is paid for, if raw completions would ignore the schema."""
+
+        async def obeys(prompt: dict[str, Any]) -> bool:
+            body = {"model": model, **prompt, **versions.constraint_probe(self.info.version)}
+            return versions.PROBE_KEY in ((await self.post(COMPLETIONS, body, Completion))[0].choices[0].text or "")
+
+        async with self._probing:
+            if self._obeys_schema is None:
+                self._obeys_schema = await obeys({"prompt": "Hi"}) or await obeys(prompt)
+        if not self._obeys_schema:
+            raise InferenceError(
+                f"{self.info.model} ignores a schema on raw completions, as vLLM does under a reasoning parser. "
+                "Leave out chat=False, or start the server with engine_args={'reasoning_parser': None}."
+            )
+
+    async def _read(self, reply: Completion, reused: bool, users_limit: int | None) -> Answer:
         choice, usage = reply.choices[0], reply.usage or Usage()
         thought, text, finish = None, choice.text, choice.finish_reason
         if self._chat:
             if choice.message is None:
                 raise incomplete("a chat message")
-            thought, text = self._reasoning_and_text(choice.message, finish)
+            thought, text = await self._reasoning_and_text(choice.message, finish)
+        text = text and self.markers.unescape(text)
         answer = Answer(
             None, text, thought or None, finish, usage.prompt_tokens, usage.completion_tokens, reused=reused
         )
@@ -162,46 +218,91 @@ class TextAnswerer(Answerer):
             if finish == "content_filter":
                 raise RowError("bad_input", "The server's content filter stopped the answer.")
             if not (text and text.strip()):
-                _check_empty_answer(choice.message or Message(text), thought, finish)
-            answer.value = self._value(text or "", finish)
+                self._check_empty(answer, choice.message or Message(text), users_limit)
+            answer.value = self._value(answer, users_limit)
         except RowError as error:
             answer.fail(error)
         return answer
 
-    def _reasoning_and_text(self, message: Message, finish: str | None) -> tuple[str | None, str | None]:
+    async def _reasoning_and_text(self, message: Message, finish: str | None) -> tuple[str | None, str | None]:
         thought, text, model = message.reasoning or message.reasoning_content, message.text, self._recipe.thinking
         if thought or text is None:
             return thought or None, text and text.lstrip()
-        is_thinking = self._thinks or model.is_forced
-        may_think = (
-            model is Thinking.UNKNOWN and self.options.get("thinking") is None and not text.startswith(("{", '["'))
-        )
-        thought, text = reasoning.split_inline(text, is_thinking or may_think)
-        if thought is None and finish == "length" and is_thinking:
+        is_open = model.is_forced or (self._thinks and model is Thinking.OPTIONAL)
+        may_be_open = self._thinks or (model is Thinking.UNKNOWN and not text.startswith(("{", '["')))
+        if may_be_open and reasoning.has_closing_tag(text) and not is_open and not reasoning.opens_with_tag(text):
+            is_open = await self._thinks_about_trivia()
+        thought, text = reasoning.split_inline(text, is_open)
+        if thought is None and finish == "length" and (is_open or self._thinks):
             return text, ""  # the template opened the tag, and the model never got to close it
         return thought, text
 
-    def _value(self, text: str, finish: str | None) -> Any:
-        cut_off = finish == "length"
+    async def _thinks_about_trivia(self) -> bool:
+        """Whether the reply to a greeting, which gives no cause to speak of the tag, also holds reasoning."""
+        async with self._probing:
+            if self._is_seen_to_think is None:
+                body = {"model": self.options.get("adapter") or self.info.model, **self._body, **self._template_fields}
+                body = {name: value for name, value in body.items() if name not in ("stop", "response_format")}
+                body["messages"] = [{"role": "user", "content": "Hi"}]
+                limit = min(2 * USUAL_TOKENS, (self.info.max_model_len or 4 * USUAL_TOKENS) // 2)
+                message = (await self._post(body, limit, reusable=True, may_share=False))[0].choices[0].message
+                self._is_seen_to_think = bool(message and reasoning.has_closing_tag(message.text or ""))
+        return self._is_seen_to_think
+
+    def _check_empty(self, answer: Answer, message: Message, users_limit: int | None) -> None:
+        """An empty text is an answer only if the model gave nothing else in its place."""
+        if message.tool_calls:
+            raise RowError("invalid_output", "The model called a tool, and gave no answer. For tools, use llm.batch().")
+        if message.refusal:
+            raise RowError("invalid_output", "The model refused to answer.")
+        if answer.finish_reason == "length" and answer.reasoning:
+            raise self._cut_off("The model was still thinking", answer, users_limit)
+        # Some servers hide the reasoning. A token that shows has at least one character.
+        if answer.finish_reason == "length" and len(answer.text or "") < (answer.completion_tokens or 1):
+            raise self._cut_off("The reply had no text yet, as when the model is still thinking,", answer, users_limit)
+        if answer.reasoning:
+            raise RowError("invalid_output", "The model gave reasoning, and no answer after it.")
+        if message.content is None:
+            raise RowError("invalid_output", "The reply has no content.")
+
+    def _value(self, answer: Answer, users_limit: int | None) -> Any:
+        text, is_cut = answer.text or "", answer.finish_reason == "length"
         try:
             if self._recipe.schema:
                 value = self._recipe.schema.parse(text)
                 # A bare number that was cut off still parses.
-                if cut_off and text[-1:].isdigit():
+                if is_cut and text[-1:].isdigit():
                     raise RowError("invalid_output", "")
                 return value
-            if labels := self.options.get("choices"):
-                if self.info.version is None and text.strip() not in labels:
-                    with suppress(ValueError, KeyError, TypeError):
-                        text = str(json.loads(text)["label"])
-                if text.strip() not in labels:
-                    raise RowError("invalid_output", "The answer is not one of the choices.")
-                return text.strip()
+            value = self._label(text) if "choices" in self.options else text
         except RowError:
-            if cut_off:
-                raise RowError("cut_off", "The answer was cut off at max_tokens. Raise max_tokens.") from None
-            raise
-        return text
+            if not is_cut:
+                raise
+        else:
+            if not is_cut or _reached(answer, users_limit):
+                return value
+        raise self._cut_off("The answer was cut off", answer, users_limit)
+
+    def _label(self, text: str) -> str:
+        labels = self.options.get("choices") or ()
+        if self.info.version is None and text.strip() not in labels:
+            with suppress(ValueError, KeyError, TypeError):
+                text = str(json.loads(text)["label"])
+        if text.strip() not in labels:
+            raise RowError("invalid_output", "The answer is not one of the choices.")
+        return text.strip()
+
+    def _cut_off(self, what: str, answer: Answer, users_limit: int | None) -> RowError:
+        context, written = self.info.max_model_len, answer.completion_tokens
+        if _reached(answer, users_limit):
+            return RowError("cut_off", f"{what} at max_tokens. Raise max_tokens.")
+        if context and (answer.prompt_tokens or 0) + (written or 0) >= context:
+            fix = "Shorten the prompt, or raise max_model_len."
+            return RowError("cut_off", f"{what} at the end of the model's context of {context:,} tokens. {fix}")
+        after = f" after {written:,} tokens" if written else ""
+        if users_limit:
+            return RowError("cut_off", f"{what}{after}, by a limit of the server's that is below max_tokens.")
+        return RowError("cut_off", f"{what}{after}. Pass max_tokens: a larger one, or one at which it may be cut.")
 
     def _may_share(self, row: Row) -> bool:
         """Only the chat route parts reasoning from an answer, and knows where a schema starts to hold after it."""
@@ -213,7 +314,7 @@ class TextAnswerer(Answerer):
         return Row(["Hi"] * len(self._recipe.fields), {}, [])
 
     def _prompt(self, row: Row, texts: list[str] | None = None) -> dict[str, Any]:
-        fields = prompt_fields(self._recipe, row, row.texts if texts is None else texts, self._chat)
+        fields = prompt_fields(self._recipe, row, row.texts if texts is None else texts, self._chat, self.markers)
         fields.update(self._template_fields)
         return fields
 
@@ -232,8 +333,7 @@ class TextAnswerer(Answerer):
 
     def _common_fields(self) -> dict[str, Any]:
         options, info = self.options, self.info
-        limit = min(DEFAULT_MAX_TOKENS, info.max_model_len or DEFAULT_MAX_TOKENS)
-        body = {"max_tokens": limit, "temperature": self._recipe.temperature, **request_fields(options)}
+        body = {"temperature": self._recipe.temperature, **request_fields(options)}
         if self._greedy:  # duplicates have been merged
             body["temperature"] = 0
         if "temperature" in info.refused_fields and "temperature" not in options:
@@ -245,15 +345,6 @@ class TextAnswerer(Answerer):
         return {**body, **(options.get("extra_body") or {})}
 
 
-def _check_empty_answer(message: Message, thought: str | None, finish: str | None) -> None:
-    """An empty text is an answer only if the model gave nothing else in its place."""
-    if message.tool_calls:
-        raise RowError("invalid_output", "The model called a tool, and gave no answer. For tools, use llm.batch().")
-    if message.refusal:
-        raise RowError("invalid_output", "The model refused to answer.")
-    if finish == "length" and (thought is not None or message.content is None):
-        raise RowError("cut_off", "The model was still thinking at max_tokens. Raise max_tokens.")
-    if thought is not None:
-        raise RowError("invalid_output", "The model gave reasoning, and no answer after it.")
-    if message.content is None:
-        raise RowError("invalid_output", "The reply has no content.")
+def _reached(answer: Answer, limit: int | None) -> bool:
+    """Whether it was this limit that cut the answer, and not the context or the server."""
+    return limit is not None and (answer.completion_tokens or limit) >= limit

@@ -9,13 +9,15 @@ from spark_llm.engine import versions
 from spark_llm.engine.thinking import Thinking
 from spark_llm.rows.answerer import Answerer
 from spark_llm.rows.recipe import Recipe
-from spark_llm.rows.structured import OutputSchema, Shape
+from spark_llm.rows.structured import Shape
 from spark_llm.transport.messages import ServerInfo, Transport
+
+MOST_TOKENS = 4096
+MOST_TOKENS_THINKING = 16_384
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class TextRecipe(Recipe):
-    schema: OutputSchema | None = None
     thinking: Thinking = Thinking.UNKNOWN
     server: ServerInfo | None = None
     """As the driver knew it. None stands for a recent vLLM."""
@@ -41,8 +43,14 @@ class TextRecipe(Recipe):
         return "json" if self.schema else "text"
 
     @property
-    def image_columns(self) -> int:
-        return len(self.option_columns) - len(self.per_row)
+    def is_whole_prompt(self) -> bool:
+        """Whether the values are all of the prompt. As a raw completion, such a prompt keeps its markup."""
+        return self.template is None or not self.template.render([""] * len(self.fields)).strip()
+
+    @property
+    def most_tokens(self) -> int:
+        """The room for an answer where the user gave no max_tokens."""
+        return MOST_TOKENS_THINKING if self.thinks or self.thinking.is_forced else MOST_TOKENS
 
     @property
     def thinks(self) -> bool:

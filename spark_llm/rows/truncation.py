@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Awaitable, Callable
 
 from spark_llm.errors import RowError
@@ -18,6 +19,13 @@ def shorten(values: list[str], characters: int) -> list[str]:
         if count == len(lengths) or cap >= lengths[count]:
             break
     return [value[: max(cap, 0)] for value in values]
+
+
+def within_size(values: list[str], limit: int, size: Callable[[list[str]], int]) -> list[str]:
+    """`size` gives the characters of the whole prompt, in which a value may stand many times."""
+    while (whole := size(values)) > limit and whole > (fixed := size([""] * len(values))) <= limit:
+        values = shorten(values, math.ceil(sum(map(len, values)) * (whole - limit) / (whole - fixed)))
+    return values
 
 
 async def fit(values: list[str], budget: int, count: Callable[[list[str]], Awaitable[int]]) -> list[str]:

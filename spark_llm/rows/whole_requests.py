@@ -7,18 +7,22 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from spark_llm import limits
 from spark_llm.engine.server_probe import trivial_request
 from spark_llm.errors import RowError
 from spark_llm.rows import media
 from spark_llm.rows.answer import Answer
 from spark_llm.rows.answerer import Answerer, Refused
-from spark_llm.rows.prompts import restored_parts
+from spark_llm.rows.message_parts import restored_parts
 from spark_llm.rows.recipe import Recipe
 from spark_llm.rows.structured import Shape
 from spark_llm.transport.messages import CHAT, COMPLETIONS, EMBEDDINGS, Transport
 from spark_llm.transport.replies import Usage, decode
 
 ROUTES = (CHAT, COMPLETIONS, EMBEDDINGS)
+IS_TOO_LONG = "spark_llm_too_long"
+"""The key of a line that stands in for one past the limit."""
+_TOO_LONG = f"The line has over {limits.LINE_CHARACTERS:,} characters. Split its request, or scale its images down."
 
 
 class Line(NamedTuple):
@@ -37,6 +41,8 @@ def read_line(text: str | bytes, *, was_inferred: bool = False) -> Line:
         name = None if line.get("custom_id") is None else str(line["custom_id"])
         url, body = line.get("url"), line.get("body")
         body = msgspec.json.decode(body) if isinstance(body, str) else body
+        if IS_TOO_LONG in line:
+            return Line(name, problem=_TOO_LONG)
         if name is None:
             return Line(None, problem="The line has no custom_id.")
         if str(line.get("method") or "POST").upper() != "POST" or url not in ROUTES:
@@ -63,6 +69,7 @@ class RequestRecipe(Recipe):
     result = Shape("string")
     stored_as = "text"
     is_greedy = False
+    most_characters = 2 * limits.LINE_CHARACTERS  # its lines have been held to their own limit
 
     def answerer(self, transport: Transport) -> Answerer:
         return _RequestAnswerer(self.options, transport)
@@ -82,12 +89,14 @@ class _RequestAnswerer(Answerer):
         url, text, problem, seed = rows[0]
         try:
             if problem:
-                raise RowError("bad_input", problem)
+                raise RowError("too_long" if problem == _TOO_LONG else "bad_input", problem)
             body = {"model": self.info.model, **msgspec.json.decode(text)}
             _check_media(
                 [body.get(name) for name in ("messages", "input", "prompt")],
                 self.options.get("allowed_media_domains") or (),
             )
+            if isinstance(body.get("messages"), list):
+                body["messages"] = [self.markers.escape_message(message) for message in body["messages"]]
             raw, reused = await self.post(url, body, msgspec.Raw, reusable=seed is not None)
         except RowError as error:
             status = str(error.status) if isinstance(error, Refused) and isinstance(error.status, int) else None
@@ -96,7 +105,16 @@ class _RequestAnswerer(Answerer):
         counted = decode(bytes(raw), _Counted)
         usage, is_cut = counted.usage or Usage(), any(choice.finish_reason == "length" for choice in counted.choices)
         tokens = usage.prompt_tokens, usage.completion_tokens
-        return [Answer(bytes(raw).decode(), "200", None, "length" if is_cut else None, *tokens, reused=reused)]
+        return [
+            Answer(
+                self.markers.unescape(bytes(raw).decode()),
+                "200",
+                None,
+                "length" if is_cut else None,
+                *tokens,
+                reused=reused,
+            )
+        ]
 
     async def trivial(self) -> None:
         request = trivial_request(self.info.model, self.info.route or CHAT)

@@ -117,7 +117,7 @@ class EngineProcess:
             except ConfigError:
                 # A wrapper may serve the model under a name of its own.
                 info = server_probe.describe(self.client, None)
-            info, reply = server_probe.find_route(self.client, info, timeout)
+            info, reply = server_probe.find_route(self.client, self.launch.address, info, timeout)
         except ConfigError as error:
             return str(error)
         except httpx.HTTPError:
@@ -126,7 +126,7 @@ class EngineProcess:
             return f"HTTP {reply.status}: {reply.reason}"
         # Half as many again wait in the server's queue, so that a freed place is filled at the next step.
         window = connections_allowed(self.launch.capacity + max(1, self.launch.capacity // 2))
-        return dataclasses.replace(info, window=window)
+        return dataclasses.replace(server_probe.with_chat_template(self.client, info), window=window)
 
     def _progress(self) -> str:
         wanted = self._model.download_bytes if self._model else 0

@@ -203,7 +203,8 @@ class Replica:
                 else:
                     raise ServerStartError(self._explain("did not start", failure)) from None
         assert self.profile
-        self.info = dataclasses.replace(info, identity=self.profile.identity)
+        gives_logits = str(self.lease.spec.engine_args.get("logprobs_mode")).endswith("logits")
+        self.info = dataclasses.replace(info, identity=self.profile.identity, gives_logits=gives_logits)
         self._connection = Connection(engine.launch.address)
         self._batcher = Batcher(self._connection.post, self.info)
         self.dispatcher.limiter.resize(self.info.window)

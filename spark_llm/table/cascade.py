@@ -48,7 +48,7 @@ class Cascade:
         """Shares of the rows."""
         self._runner = runner
         self._limit = recipe.options.get("max_error_rate")
-        self._recipe = dataclasses.replace(recipe, options={**recipe.options, "details": True, "max_error_rate": None})
+        self._recipe = dataclasses.replace(recipe, options={**recipe.options, "details": True, "max_error_rate": 1})
         self._rows = runner.keep(_placed(df, recipe, features))
         self._answered: list[DataFrame] = []
         self._classifier: classifier.Classifier | None = None
@@ -98,7 +98,7 @@ class Cascade:
         done = reduce(lambda first, second: first.union(second), frames)
         if self._limit is not None:
             kind = F.col(ANSWER)["error"]["kind"]
-            rows, errors, example = done.agg(F.count("*"), F.count(kind), F.min(kind)).collect()[0]
+            rows, errors, example = done.agg(F.count(ANSWER), F.count(kind), F.min(kind)).collect()[0]
             ErrorRate(self._limit, rows, errors, example or "").check()
         return done, decided
 
@@ -151,7 +151,7 @@ def _placed(df: DataFrame, recipe: TextRecipe, features: Column | str | None) ->
     has_prompt = F.lit(True) if where is None else inputs.condition(where)
     for field in () if "null_as" in recipe.options else fields:
         has_prompt &= field.isNotNull()
-    prompt = F.when(has_prompt, F.xxhash64(inputs.encode([*fields, *recipe.option_columns], len(fields))))
+    prompt = F.when(has_prompt, F.xxhash64(inputs.request(recipe, fields, recipe.option_columns)))
     # Equal prompts are numbered, so that each row is drawn by itself, in an order that follows from the rows alone.
     whole_row = F.xxhash64(inputs.to_json([F.col("*")]))
     rows = df.select(

@@ -46,7 +46,9 @@ def chunks(segments: DataFrame, budget: int, connector: Connector) -> DataFrame:
             answerer = Answerer({"cache": False}, transport)
 
             async def count(text: str) -> int:
-                return await answerer.count_tokens({"prompt": text, "add_special_tokens": False})
+                return await answerer.count_tokens(
+                    {"prompt": answerer.markers.escape(text), "add_special_tokens": False}
+                )
 
             yield Handler(lambda texts: pack(texts, budget, count), _SEGMENTS_AT_ONCE)
 

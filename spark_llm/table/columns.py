@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import dataclasses
+import datetime
+import re
+import zoneinfo
 from typing import Any
 
 import msgspec
 from pyspark.sql import Column, DataFrame, SparkSession, types
 from pyspark.sql import functions as F
 
+from spark_llm.errors import ConfigError
 from spark_llm.rows.answer import Answer
 from spark_llm.rows.recipe import Recipe
+from spark_llm.rows.structured import in_zone
 from spark_llm.table.schema import spark_type
 
 _PLAIN = {one.name: one.metadata for one in dataclasses.fields(Answer) if one.metadata}
 _IN_DETAILS = [name for name, column in _PLAIN.items() if column["in_details"]]
-_TYPES = {"string": types.StringType(), "int": types.IntegerType()}
+_TYPES = {"string": types.StringType(), "int": types.IntegerType(), "boolean": types.BooleanType()}
 _ERROR = types.StructType().add("kind", types.StringType()).add("message", types.StringType())
 _PROBABILITIES = types.MapType(types.StringType(), types.DoubleType())
 _to_json = msgspec.json.encode
@@ -40,11 +45,28 @@ def column_type(recipe: Recipe) -> types.DataType:
     return kind.add("probabilities", _PROBABILITIES) if "choices" in recipe.options else kind
 
 
-def column_values(answers: list[Answer], recipe: Recipe) -> list[Any]:
+def column_values(answers: list[Answer], recipe: Recipe, time_zone: str) -> list[Any]:
+    if recipe.result.has_timestamps:
+        zone = _zone(time_zone)
+        answers = [dataclasses.replace(one, value=in_zone(one.value, recipe.result, zone)) for one in answers]
     kind = column_type(recipe) if recipe.options.get("details") else None
     if not isinstance(kind, types.StructType):
         return [answer.value for answer in answers]
     return [None if answer.is_blank else {name: getattr(answer, name) for name in kind.names} for answer in answers]
+
+
+def _zone(name: str) -> datetime.tzinfo:
+    """Spark takes a region, or an offset such as +02:00 or GMT+8."""
+    if offset := re.fullmatch(r"(?:UTC?|GMT)?([-+])(\d\d?):?(\d\d)?(?::?\d\d)?", name):
+        span = datetime.timedelta(hours=int(offset[2]), minutes=int(offset[3] or 0))
+        return datetime.timezone(span if offset[1] == "+" else -span)
+    try:
+        return datetime.timezone.utc if name in ("UTC", "Z") else zoneinfo.ZoneInfo(name)
+    except zoneinfo.ZoneInfoNotFoundError:
+        raise ConfigError(
+            f"Python does not know the time zone {name!r}. Set spark.sql.session.timeZone to a region, such as "
+            "America/New_York, and install tzdata on the executors."
+        ) from None
 
 
 def to_record(answer: Answer, stored_as: str) -> tuple[Any, ...]:
@@ -67,7 +89,12 @@ def from_record(recipe: Recipe) -> Column:
     fields = [value.alias("value"), *map(F.col, _IN_DETAILS), error]
     if "choices" in recipe.options:
         fields.append(F.from_json("probabilities", _PROBABILITIES).alias("probabilities"))
-    return F.when(failed | stored.isNotNull() | F.col("text").isNotNull(), F.struct(*fields))
+    return F.when(~is_skipped(), F.struct(*fields))
+
+
+def is_skipped() -> Column:
+    """Whether a record is that of a row without a prompt."""
+    return F.coalesce("error_kind", "value", "text").isNull() & F.col("vector").isNull()
 
 
 def no_records(spark: SparkSession) -> DataFrame:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import atexit
+import os
+import re
 from contextlib import suppress
 
 from pyspark.sql import SparkSession
@@ -20,6 +22,12 @@ def files_under(spark: SparkSession, path: str) -> list[str] | None:
         if "PATH_NOT_FOUND" in str(error):
             return None
         raise
+
+
+def resolved(path: str) -> str:
+    """One spelling for each place: a local path without its links, or a URL without its last slash."""
+    local = re.sub(r"^file:(//)?", "", path)
+    return path.rstrip("/") if re.match(r"\w+:/", local) else os.path.realpath(local)
 
 
 def is_shared(spark: SparkSession, path: str, tasks: int) -> bool:

@@ -18,14 +18,20 @@ import pandas as pd
 import pyarrow as pa
 from pyspark.sql import Column, DataFrame, functions
 
+from spark_llm import limits
 from spark_llm.errors import ConfigError, RowError, did_you_mean
+from spark_llm.rows import media
+from spark_llm.rows.answerer import too_much_text
 from spark_llm.rows.options import is_column
+from spark_llm.rows.recipe import Recipe
+from spark_llm.rows.template import not_utf_8
 
 _decode = msgspec.json.Decoder(float_hook=Decimal).decode
 NO_VALUES = "{}"
 _EXACT_IN_A_FLOAT = 2**53
 _ROUNDED = RowError("bad_input", "A number above 2^53 may have lost digits in pandas. Cast it to string in the SQL.")
-_AS_BINARY = "Pass cast(x as binary) to have the bad bytes replaced, or decode(cast(x as binary), 'ISO-8859-1')."
+_REFUSALS = {"text": too_much_text, "images": media.too_large, "encoding": not_utf_8}
+_ROOM_FOR_COMMAS = 4096
 
 
 def named(name: str) -> Column:
@@ -63,20 +69,60 @@ def to_json(columns: Sequence[Column], moment: str = "yyyy-MM-dd HH:mm:ss.SSSSSS
     return functions.to_json(functions.struct(*columns), options)
 
 
-def encode(columns: Sequence[Column], text_columns: int) -> Column:
+def encode(fields: Sequence[Column], options: Sequence[Column] = ()) -> Column:
     """Checkpoints are keyed by this string: a change to it makes every stored answer be paid for again."""
-    values = [column.alias(f"v{index}") for index, column in enumerate(columns)]
-    hints = [_hint(column).alias(f"t{index}") for index, column in enumerate(columns[:text_columns])]
+    values = [column.alias(f"v{index}") for index, column in enumerate([*fields, *options])]
+    hints = [_hint(column).alias(f"t{index}") for index, column in enumerate(fields)]
     return to_json([*values, *hints])
+
+
+def request(recipe: Recipe, fields: Sequence[Column], options: Sequence[Column]) -> Column:
+    """A row's values, or why it is refused. That is found first, since JSON of a huge value would end the JVM."""
+    first_image = len(options) - recipe.image_columns
+    texts = [(functions.typeof(one), one.cast("string")) for one in (*fields, *options[:first_image])]
+    # A conversation may hold images, so here a nested value has only to keep within the limit of a line.
+    scale = limits.LINE_CHARACTERS / limits.ROW_CHARACTERS
+    sizes = [functions.length(text) / functions.when(kind.contains("<"), scale).otherwise(1) for kind, text in texts]
+    too_long = functions.lit(_refusal("text"))
+    if recipe.options.get("truncate") and fields:
+        starts = [functions.substring(text, 1, limits.ROW_CHARACTERS + 1) for _, text in texts[: len(fields)]]
+        is_plain = ~functions.concat(*(kind for kind, _ in texts)).contains("<")
+        is_in_fields = _total(sizes[len(fields) :]) <= limits.ROW_CHARACTERS
+        too_long = functions.when(is_plain & is_in_fields, encode(starts, options)).otherwise(too_long)
+    refusals = functions.when(_total(sizes) > recipe.most_characters, too_long)
+    if images := [_image_bytes(one) for one in options[first_image:]]:
+        refusals = refusals.when(_total(images) > limits.ROW_IMAGE_BYTES + _ROOM_FOR_COMMAS, _refusal("images"))
+    if texts:
+        is_garbled = functions.array_contains(functions.array(*(_is_garbled(*one) for one in texts)), True)
+        refusals = refusals.when(is_garbled, _refusal("encoding"))
+    encoded, where = refusals.otherwise(encode(fields, options)), recipe.options.get("where")
+    # Spark gives a UDF every row, even inside when(). So a row that is not wanted is sent as one without values.
+    return encoded if where is None else functions.when(condition(where), encoded).otherwise(NO_VALUES)
+
+
+def _refusal(reason: str) -> str:
+    return f'{{"refused":"{reason}"}}'
+
+
+def _total(sizes: Sequence[Column]) -> Column:
+    """As a tree, since Spark's analysis recurses along a chain."""
+    half = len(sizes) // 2
+    return _total(sizes[:half]) + _total(sizes[half:]) if half else functions.coalesce(*sizes, functions.lit(0))
+
+
+def _image_bytes(images: Column) -> Column:
+    share = functions.when(functions.typeof(images).contains("binary"), 1).otherwise(0.75)  # else it is base64
+    return functions.octet_length(images.cast("string")) * share
+
+
+def _is_garbled(kind: Column, text: Column) -> Column:
+    """Encoding goes through Java's strings, which replace what is not UTF-8. Nested binary is sent as base64."""
+    is_text = (kind == "binary") | (kind.contains("string") & ~kind.contains(":binary") & ~kind.contains("binary>"))
+    return functions.when(is_text, functions.encode(text, "UTF-8") != text.cast("binary"))
 
 
 def condition(where: Column | str) -> Column:
     return functions.coalesce(functions.expr(where) if isinstance(where, str) else where, functions.lit(False))
-
-
-def only_where(where: Column | str | None, encoded: Column) -> Column:
-    """Spark gives a UDF every row, even inside when(). So a row that is not wanted is sent as one without values."""
-    return encoded if where is None else functions.when(condition(where), encoded).otherwise(NO_VALUES)
 
 
 def _hint(column: Column) -> Column:
@@ -91,7 +137,9 @@ def _hint(column: Column) -> Column:
 
 
 def decode(encoded: str) -> list[Any]:
-    row = _decode(encoded)
+    """Raises RowError for a row that `request` has refused."""
+    if "refused" in (row := _decode(encoded)):
+        raise _REFUSALS[row["refused"]]()
     return [_with_hint(value, row.get(f"t{name[1:]}")) for name, value in row.items() if name[0] == "v"]
 
 
@@ -121,7 +169,10 @@ def from_pandas(batches: Iterable[Any], expected: int) -> Iterator[list[tuple[An
         if "Wrapping" not in str(error) and not isinstance(error, UnicodeDecodeError):
             raise
         # PySpark converts a whole batch before we see it. Only pandas 3 leaves plain strings to us.
-        raise ConfigError(f"An argument in SQL is not valid UTF-8, which pandas cannot take. {_AS_BINARY}") from None
+        raise ConfigError(
+            "An argument in SQL is not valid UTF-8, which pandas cannot take. Pass cast(x as binary) to lose only "
+            "those rows, or decode(cast(x as binary), 'ISO-8859-1')."
+        ) from None
 
 
 def _rows(batch: Any, expected: int) -> list[tuple[Any, ...]]:
@@ -153,7 +204,7 @@ def _text_or_error(text: Any) -> Any:
     try:
         return text.as_py()
     except UnicodeDecodeError:
-        return RowError("bad_input", f"The text is not valid UTF-8. {_AS_BINARY}")
+        return not_utf_8()
 
 
 def _is_null(value: Any) -> bool:

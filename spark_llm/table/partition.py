@@ -12,7 +12,7 @@ import pandas as pd
 from pyspark import TaskContext
 
 from spark_llm.driver.connectors import Connector
-from spark_llm.errors import RowError, leaving_task
+from spark_llm.errors import RowError, leaving_task, without_quotation
 from spark_llm.rows.answer import Answer
 from spark_llm.rows.answerer import nested_too_deeply, row_failure
 from spark_llm.rows.mixed import MixedRecipe
@@ -50,7 +50,7 @@ class _Tally:
             counts["truncated"] += 1
         if answer.error_kind:
             counts[f"error.{answer.error_kind}"] += 1
-            self._examples.setdefault(answer.error_kind, answer.error_message or "")
+            self._examples.setdefault(answer.error_kind, without_quotation(answer.error_message or ""))
 
     def send(self) -> None:
         if self._unsent:
@@ -72,6 +72,10 @@ def answer_batches(
             answerer, tally, active = recipe.answerer(transport), _Tally(transport), 0
 
             async def answer(rows: list[Any]) -> list[Answer]:
+                if any(isinstance(row, Answer) for row in rows):  # from an earlier evaluation
+                    unanswered = [row for row in rows if not isinstance(row, Answer)]
+                    new = iter(await answer(unanswered) if unanswered else ())
+                    return [row if isinstance(row, Answer) else next(new) for row in rows]
                 try:
                     return await answerer.answer([decode(row) for row in rows])
                 except (RowError, RecursionError) as error:
@@ -133,9 +137,10 @@ def within_error_rate(
     rate = ErrorRate(limit)
     for answers in batches:
         errors = [f"{one.error_kind}: {one.error_message}" for one in answers if one.error_kind]
-        rate += ErrorRate(limit, len(answers), len(errors), errors[0] if errors else "")
+        asked = sum(not answer.is_blank for answer in answers)
+        rate += ErrorRate(limit, asked, len(errors), without_quotation(errors[0]) if errors else "")
         yield answers
-    if limit is not None and connector.link and (context := TaskContext.get()):
+    if limit != 1 and connector.link and (context := TaskContext.get()):
         end = TaskEnd(call, context.stageId(), context.partitionId(), context.taskAttemptId(), rate)
         # Without the driver, the job's bound holds only if each partition keeps to it.
         rate = connector.link.ask(end, ErrorRate) or rate

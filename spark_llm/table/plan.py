@@ -13,14 +13,15 @@ from spark_llm.driver.backends import Capacity
 from spark_llm.errors import ConfigError, first_line
 from spark_llm.rows.recipe import Recipe
 from spark_llm.table import checkpoint_format_1, inputs
-from spark_llm.table.columns import IDENTITY, from_record
+from spark_llm.table.columns import IDENTITY, from_record, is_skipped
+from spark_llm.table.fixed_texts import refuse_fields_in
 
 BLOCK_BYTES = 128
 _MOST_BLOCKS = 256
 _MOST_TASKS = 10_000
 # Spark Connect takes a plan of fewer than 50 steps, the user's included, so no plan may deepen with each part.
 _JOINS_IN_A_PLAN = 16
-_OUTCOME = ("found", "error_kind", "error_message", "finish_reason", "truncated")
+_OUTCOME = ("found", "is_skipped", "error_kind", "error_message", "finish_reason", "truncated")
 # The last rows of a task leave its server half empty, unless another task runs beside it.
 _ROWS_A_TASK_ALONE = 64
 _ROWS_A_TASK_AMONG_OTHERS = 8
@@ -86,6 +87,7 @@ def field_columns(df: DataFrame, recipe: Recipe) -> list[Column]:
 
 def _request_columns(df: DataFrame, part: Part) -> dict[str, Column]:
     recipe, where = part.recipe, part.recipe.options.get("where")
+    refuse_fields_in("system", recipe.options.get("system"), df.columns)
     fields, is_wanted = field_columns(df, recipe), F.lit(True) if where is None else inputs.condition(where)
     options, limit = list(recipe.option_columns), F.lit(recipe.options.get("max_tokens", 0))
     sampled = F.lit(not recipe.is_repeatable)
@@ -98,12 +100,10 @@ def _request_columns(df: DataFrame, part: Part) -> dict[str, Column]:
         )
     if "max_tokens" in recipe.per_row:
         at = recipe.per_row.index("max_tokens")
-        columns["keyed"] = inputs.only_where(
-            where, inputs.encode([*fields, *options[:at], *options[at + 1 :]], len(fields))
-        )
+        columns["keyed"] = inputs.request(recipe, fields, [*options[:at], *options[at + 1 :]])
         options[at] = _token_limit(options[at])
         limit = F.coalesce(options[at], limit)
-    request = inputs.only_where(where, inputs.encode([*fields, *options], len(fields)))
+    request = inputs.request(recipe, fields, options)
     return {**columns, "request": request, "max_tokens": limit.cast("long")}
 
 
@@ -199,7 +199,7 @@ def joined(
     for part, found in zip(parts, records, strict=True):
         if part.number and part.number % _JOINS_IN_A_PLAN == 0:
             result = keep(result)
-        found = found.withColumn("found", F.lit(True))
+        found = found.withColumns({"found": F.lit(True), "is_skipped": is_skipped()})
         own = [F.col(name).alias(part.name(name)) for name in (*IDENTITY, *_OUTCOME)]
         answers = found.select(from_record(part.recipe).alias(part.name("answer")), *own)
         # A broadcast would bring the answers to the driver, and time out while they are being made.
@@ -211,4 +211,4 @@ def outcomes(result: DataFrame, parts: Sequence[Part]) -> DataFrame:
     cut = F.count_if(F.col("finish_reason") == "length").alias("cut_off"), F.count_if("truncated").alias("truncated")
     example = F.min("error_message").alias("example")
     each = stacked(result, parts, *IDENTITY, *_OUTCOME)
-    return each.groupBy("part", "found", "error_kind").agg(*_checksum(F.lit(1)), *cut, example)
+    return each.groupBy("part", "found", "error_kind", "is_skipped").agg(*_checksum(F.lit(1)), *cut, example)

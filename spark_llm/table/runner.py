@@ -231,5 +231,7 @@ def _check_errors(recipe: Recipe, groups: list[Row]) -> None:
         kind, message = failed[0].error_kind, failed[0].example
         if recipe.options.get("on_error") == "raise":
             raise row_failure(kind, message)
-        rows, errors = (sum(group.rows for group in some) for some in (groups, failed))
+        rows, errors = (
+            sum(group.rows for group in some) for some in ([one for one in groups if not one.is_skipped], failed)
+        )
         ErrorRate(recipe.options.get("max_error_rate"), rows, errors, f"{kind}: {message}").check()

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import regex
 from pyspark.sql import SparkSession, functions, types
 
+from spark_llm import limits
 from spark_llm.engine.grammar import children, decodable
 from spark_llm.errors import ConfigError, first_line
 from spark_llm.rows.structured import INTEGER_BITS, OutputSchema, Shape
+from spark_llm.table import pydantic_models, schema_checks
 
 Json = dict[str, Any]
 _SIMPLE: dict[str, tuple[types.DataType, Json]] = {
@@ -31,27 +34,43 @@ _SIMPLE: dict[str, tuple[types.DataType, Json]] = {
 }
 _FROM_JSON = {"string": "string", "boolean": "boolean", "integer": "long", "number": "double"}
 _OF_VALUE = {str: "string", bool: "boolean", int: "integer", float: "number", type(None): "null"}
-_DIGITS = "x-decimal-digits"
 
 
 def output_schema(schema: object, spark: SparkSession | None) -> OutputSchema:
+    try:
+        return _of_any_kind(schema, spark)
+    except RecursionError:
+        raise schema_checks.too_deep() from None
+
+
+def _of_any_kind(schema: object, spark: SparkSession | None) -> OutputSchema:
     if isinstance(schema, str):
+        schema_checks.check_document_size(schema)
         schema = _parse_json(schema) if schema.lstrip().startswith("{") else _parse_ddl(schema, spark)
     if isinstance(schema, types.DataType):
+        schema_checks.check_type_size(schema)
         shape, validation = _shape_of(schema, "schema"), _to_json(schema, strict=False)
-        return OutputSchema(shape, _to_json(schema, strict=True), validation, _fingerprint(validation, shape))
+        return OutputSchema(
+            shape, decodable(_to_json(schema, strict=True)), validation, _fingerprint(validation, shape)
+        )
     if isinstance(schema, type) and hasattr(schema, "model_json_schema"):
         # What a factory gives stays out of the fingerprint, or date.today would void a checkpoint every night.
-        fingerprint = _from_json_schema(_from_pydantic(schema, call_factories=False)).fingerprint
-        whole = _from_json_schema(_from_pydantic(schema, call_factories=True))
-        return dataclasses.replace(whole, fingerprint=fingerprint, is_lax=True)
+        fingerprint = _from_json_schema(pydantic_models.json_schema(schema, call_factories=False)).fingerprint
+        whole = _from_json_schema(pydantic_models.json_schema(schema, call_factories=True))
+        return _with_model(dataclasses.replace(whole, fingerprint=fingerprint), schema)
     if isinstance(schema, type) and hasattr(schema, "schema_json"):  # Pydantic 1, as on Databricks
-        return dataclasses.replace(_from_json_schema(json.loads(schema.schema_json())), is_lax=True)
+        return _with_model(_from_json_schema(json.loads(schema.schema_json())), schema)
     if not isinstance(schema, Mapping):
         raise ConfigError(
             f"schema must be DDL, a Spark type, a Pydantic model or a JSON Schema, not {type(schema).__name__}."
         )
+    schema_checks.check_document_size(dict(schema))
+    schema_checks.refuse_names_and_types(schema)
     return _from_json_schema(dict(schema))
+
+
+def _with_model(schema: OutputSchema, model: type) -> OutputSchema:
+    return dataclasses.replace(schema, is_lax=True, pickled_model=pydantic_models.pickled_if_it_validates(model))
 
 
 def _from_json_schema(document: Json) -> OutputSchema:
@@ -63,9 +82,11 @@ def _from_json_schema(document: Json) -> OutputSchema:
         validators.validator_for(document, Draft202012Validator).check_schema(document, formats)  # type: ignore[call-arg]
     except SchemaError as error:
         raise ConfigError(f"schema is not a valid JSON Schema, at {error.json_path}: {error.message}") from None
-    whole = _inlined(document, document, ())
+    whole = _inlined(document, document, (), itertools.count())
+    schema_checks.check_document_size(whole)
     validation = _with_plain_keys(whole)
     shape = _shape_from_json(validation, "schema")
+    schema_checks.check_type_size(spark_type(shape))
     return OutputSchema(shape, decodable(validation), validation, _fingerprint(whole, shape))
 
 
@@ -114,41 +135,18 @@ def _parse_json(text: str) -> Any:
 def _parse_ddl(ddl: str, spark: SparkSession | None) -> types.DataType:
     if spark is None:
         raise ConfigError("A DDL schema is parsed by Spark. Start the SparkSession first, or pass a StructType.")
+    if max(itertools.accumulate(1 if sign == "<" else -1 for sign in re.findall("[<>]", ddl)), default=0) > 100:
+        raise schema_checks.too_deep()  # Spark's parser would run out of stack
     try:
         if re.fullmatch(r"\s*((array|map|struct)\s*<.*>|\w+\s*(\(.*\))?)\s*", ddl, re.I | re.S):
             return spark.range(0).select(functions.lit(None).cast(ddl)).schema[0].dataType
         return spark.createDataFrame([], ddl).schema
+    except RecursionError:
+        raise
     except Exception as error:
         raise ConfigError(
             f"schema is not valid DDL, such as 'fault string, severity int': {first_line(error)}"
         ) from None
-
-
-def _from_pydantic(model: Any, call_factories: bool) -> Json:
-    from pydantic.json_schema import GenerateJsonSchema
-
-    class Generator(GenerateJsonSchema):
-        def default_schema(self, schema: Any) -> Json:
-            factory = schema.get("default_factory")
-            if call_factories and factory and not schema.get("default_factory_takes_data"):
-                # One value serves all rows, so a factory such as uuid4 gives none.
-                schema = {**schema, "default": value} if (value := factory()) == factory() else schema
-            return super().default_schema(schema)
-
-        def decimal_schema(self, schema: Any) -> Json:
-            scale = schema.get("decimal_places")
-            precision = min(schema.get("max_digits") or 38, 38)
-            digits = (
-                [precision, scale] if scale is not None else [38, min(18, 38 - precision) if precision < 38 else 18]
-            )
-            limits = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
-            bounds = {word: float(schema[name]) for name, word in limits.items() if schema.get(name) is not None}
-            return {"type": "number", _DIGITS: digits, **bounds}
-
-    try:
-        return dict(model.model_json_schema(schema_generator=Generator))
-    except Exception as error:
-        raise ConfigError(f"Unsupported schema: {first_line(error)}") from None
 
 
 def _struct(fields: list[tuple[str, Shape]], path: str) -> Shape:
@@ -198,14 +196,17 @@ def _to_json(kind: types.DataType, *, strict: bool, nullable: bool = False) -> J
     return {**node, "type": [node["type"], "null"]} if nullable and not strict else node
 
 
-def _inlined(node: Any, document: Json, within: tuple[str, ...]) -> Any:
+def _inlined(node: Any, document: Json, within: tuple[str, ...], steps: Iterator[int]) -> Any:
     if not isinstance(node, dict):
         return node
+    # An optional field takes several nodes, so this only ends a runaway. The types are counted afterwards.
+    if next(steps) > 5 * limits.SCHEMA_TYPES:
+        raise schema_checks.too_many_types()
     node = {key: value for key, value in node.items() if key not in ("$defs", "definitions")}
     if list(node.get("allOf", ())) and len(node["allOf"]) == 1 and isinstance(node["allOf"][0], dict):
-        return _inlined({**node.pop("allOf")[0], **node}, document, within)
+        return _inlined({**node.pop("allOf")[0], **node}, document, within, steps)
     if (reference := node.pop("$ref", None)) is None:
-        return children(node, lambda child: _inlined(child, document, within))
+        return children(node, lambda child: _inlined(child, document, within, steps))
     if reference in within or reference == "#":
         raise _unsupported(reference, "is recursive, and a Spark type cannot be", "Spell out the levels.")
     target: Any = document if reference.startswith("#/") else None
@@ -213,7 +214,7 @@ def _inlined(node: Any, document: Json, within: tuple[str, ...]) -> Any:
         target = target.get(part.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
     if not isinstance(target, dict):
         raise _unsupported(reference, "is not defined in the schema", "Put it under $defs.")
-    return _inlined({**target, **node}, document, (*within, reference))
+    return _inlined({**target, **node}, document, (*within, reference), steps)
 
 
 def _shape_from_json(node: Any, path: str) -> Shape:
@@ -245,7 +246,7 @@ def _shape_from_json(node: Any, path: str) -> Shape:
         return _struct(fields, path)
     if kind == "array":
         return Shape("array", item=_shape_from_json(node.get("items"), f"{path}[]"))
-    if _DIGITS in node:
-        return Shape("decimal", digits=tuple(node[_DIGITS]))
+    if pydantic_models.DIGITS in node:
+        return Shape("decimal", digits=tuple(node[pydantic_models.DIGITS]))
     moment = {"date": "date", "date-time": "timestamp"}.get(node.get("format", "")) if kind == "string" else None
     return Shape(moment or _FROM_JSON[kind])

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import argparse
 import array
 import asyncio
 import base64
+import json
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,16 +42,16 @@ class _Prompt:
 
 
 class Api:
-    def __init__(
-        self, gpu: Gpu, front: FrontEnd, names: list[str], context: int, has_chat_template: bool, labels: dict[str, str]
-    ) -> None:
-        self._labels = labels
+    def __init__(self, gpu: Gpu, front: FrontEnd, names: list[str], options: argparse.Namespace) -> None:
         self._gpu = gpu
         self._front = front
-        self._words: dict[int, str] = {}
         self._names = names
-        self._context = context
-        self._has_chat_template = has_chat_template
+        self._words: dict[int, str] = {}
+        self._labels: dict[str, str] = json.loads(options.sim_labels.read_text()) if options.sim_labels else {}
+        self._context: int = options.max_model_len
+        self._has_chat_template = options.sim_kind != "base"
+        self._has_reasoning_parser = bool(options.reasoning_parser)
+        self._gives_logits = options.logprobs_mode.endswith("logits")
 
     async def chat(self, body: Json) -> Json:
         prompt = _Prompt("chat", *self._read_messages(body))
@@ -148,7 +150,9 @@ class Api:
 
     def _answer(self, body: Json, prompt: _Prompt, default_tokens: int | None) -> tuple[Json, int]:
         allowed = min(body.get("max_tokens") or default_tokens or self._context, self._context - len(prompt.words))
-        text = model.say(prompt.text, body)
+        # vLLM holds a constraint back until the reasoning ends, and only its chat route knows that there is none.
+        is_unconstrained = self._has_reasoning_parser and prompt.form != "chat" and "</think>" not in prompt.text
+        text = model.say(prompt.text, {**body, "response_format": None} if is_unconstrained else body)
         spoken = text.split(maxsplit=allowed)
         wanted = int(model.directives(prompt.text).get("tokens") or len(spoken))
         tokens = max(1, min(wanted, allowed))
@@ -164,11 +168,9 @@ class Api:
                 known = next((self._labels[line] for line in prompt.text.split("\n\n") if line in self._labels), "")
                 (right,) = model.token_ids([known])
                 asked = body.get("logprob_token_ids") or body.get("allowed_token_ids") or [0]
-                choice["logprobs"] = {
-                    "top_logprobs": [
-                        {f"token_id:{one}": -0.01 if one == right else model.log_probability(ids, one) for one in asked}
-                    ]
-                }
+                scores = {one: -0.01 if one == right else model.log_probability(ids, one) for one in asked}
+                offset = 20 if self._gives_logits else 0
+                choice["logprobs"] = {"top_logprobs": [{f"token_id:{one}": scores[one] + offset for one in asked}]}
         return choice, tokens
 
     async def _pool(self, body: Json, texts: list[str]) -> Json:

@@ -10,9 +10,11 @@ import re
 import zlib
 from typing import Any
 
+from spark_llm.engine.grammar import TIME_PATTERNS
+
 _DIRECTIVE = re.compile(r"\[sim:(\w+)(?:=([^\]]*))?\]")
 _SAYING = re.compile(r"\[sim:say\](.*)", re.S)
-_EXAMPLES = {"date": "2024-02-29", "date-time": "2024-02-29T12:30:00Z"}
+_EXAMPLES = {"date": "2024-02-29", TIME_PATTERNS["date-time"]: "2024-02-29T12:30:00Z", TIME_PATTERNS["time"]: "12:30"}
 
 
 def directives(prompt: str) -> dict[str, str]:
@@ -31,7 +33,8 @@ def say(prompt: str, body: dict[str, Any]) -> str:
     if saying := _SAYING.search(prompt):
         return saying[1]
     constraint = body.get("structured_outputs") or {}
-    if schema := (body.get("response_format") or {}).get("json_schema", {}).get("schema") or constraint.get("json"):
+    in_format = (body.get("response_format") or {}).get("json_schema", {}).get("schema")
+    if schema := in_format or constraint.get("json") or body.get("guided_json"):
         return json.dumps(instance(schema, prompt))
     if labels := constraint.get("choice"):
         return str(labels[zlib.crc32(prompt.encode()) % len(labels)])
@@ -56,7 +59,7 @@ def instance(schema: dict[str, Any], prompt: str) -> Any:
     if kind in ("integer", "number"):
         return min(max(1, schema.get("minimum", 1)), schema.get("maximum", math.inf))
     if kind == "string":
-        return _EXAMPLES.get(schema.get("format", ""), prompt[: schema.get("maxLength")])
+        return _EXAMPLES.get(schema.get("format") or schema.get("pattern", ""), prompt[: schema.get("maxLength")])
     return True if kind == "boolean" else None
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import asyncio
 import hashlib
-import json
 import math
 import os
 import random
@@ -48,14 +47,7 @@ class Server:
         self._front = FrontEnd(options.api_server_count, options.sim_speed)
         self._adapters = [entry.split("=")[0] for entry in options.lora_modules]
         self._names = options.served_model_name or [options.model]
-        self._api = Api(
-            self._gpu,
-            self._front,
-            self._names + self._adapters,
-            options.max_model_len,
-            options.sim_kind != "base",
-            json.loads(options.sim_labels.read_text()) if options.sim_labels else {},
-        )
+        self._api = Api(self._gpu, self._front, self._names + self._adapters, options)
         self._key = options.api_key or os.environ.get("VLLM_API_KEY")
         self._random = random.Random(0)
         self._in_flight = 0

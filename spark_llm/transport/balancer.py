@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from spark_llm.errors import ServerLostError
 from spark_llm.transport.http import Attempt, Connection
@@ -21,6 +22,7 @@ class _Member:
         self.in_flight = 0
         self.cooldown_ends = 0.0
         self.failing = False
+        self.check: asyncio.Future[bool] | None = None
 
     def load(self, now: float) -> tuple[bool, bool, int]:
         # A server that fails quickly looks idle, so it gets one request at a time until one succeeds.
@@ -29,7 +31,9 @@ class _Member:
 
 
 class Balancer:
-    def __init__(self, addresses: Sequence[Address], trivial: Request) -> None:
+    def __init__(self, addresses: Sequence[Address], trivial: Request, check: Callable[[Address], bool]) -> None:
+        """Among several URLs, each gets rows once `check` has reached it. That raises if it has other weights."""
+        self._check = check
         self.patience = PATIENCE
         self._members = [_Member(address) for address in addresses]
         self._trivial = trivial
@@ -42,7 +46,7 @@ class Balancer:
         for member in sorted(self._members, key=lambda member: member.load(now)):
             member.in_flight += 1
             try:
-                attempt = await member.connection.post(request)
+                attempt = await self._post_to(member, request)
             finally:
                 member.in_flight -= 1
             member.failing = attempt.status not in (200, 400, 413, 422)
@@ -52,6 +56,18 @@ class Balancer:
                 )
             if attempt.status not in _TRY_NEXT_URL:
                 break
+        return attempt
+
+    async def _post_to(self, member: _Member, request: Request) -> Attempt:
+        address = member.connection.address
+        if len(self._members) > 1:
+            member.check = member.check or asyncio.ensure_future(asyncio.to_thread(self._check, address))
+            if not await asyncio.shield(member.check):
+                member.check = None
+                return Attempt(Failure.NOT_SENT, f"{address.url} does not list its models.".encode())
+        attempt = await member.connection.post(request)
+        if attempt.status == Failure.NOT_SENT:  # it may come back with other weights
+            member.check = None
         return attempt
 
     async def crashed_since(self, generation: int) -> bool:

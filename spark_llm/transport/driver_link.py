@@ -82,7 +82,19 @@ class TaskEnd(msgspec.Struct, tag=True):
     rate: ErrorRate
 
 
-Message = Heartbeat | LeaseQuery | QuotaRequest | TaskEnd
+class Exchange(msgspec.Struct, tag=True):
+    """Offers answers for these keys, or with None only asks for them. Gets Exchanged."""
+
+    query: int | None
+    entries: list[tuple[bytes, bytes | None]]
+
+
+class Exchanged(msgspec.Struct):
+    answers: list[bytes | None] | None = None
+    """The first that was offered for each key, for as many as fit. None if the query runs its UDFs only once."""
+
+
+Message = Heartbeat | LeaseQuery | QuotaRequest | TaskEnd | Exchange
 
 
 class Envelope(msgspec.Struct):

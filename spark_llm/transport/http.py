@@ -17,7 +17,7 @@ from yarl import URL
 
 from spark_llm.errors import ConfigError
 from spark_llm.transport.messages import Address, Failure, Reply, Request
-from spark_llm.transport.replies import with_true_status
+from spark_llm.transport.replies import as_received
 
 # vLLM closes a connection after five idle seconds; one that we drop first is never reset under a request.
 _KEEP_ALIVE = 3.0
@@ -58,7 +58,7 @@ class Connection:
                 url, data=_payload(request.body), timeout=timeout, proxy=self._proxy, allow_redirects=False
             ) as response:
                 wait = 0.0 if response.status == 200 else retry_after(response.headers.get("Retry-After"))
-                reply = with_true_status(request.path, Reply(response.status, await response.read()))
+                reply = as_received(self.address, request.path, Reply(response.status, await response.read()))
                 return Attempt(reply.status, reply.body, wait)
         except aiohttp.ClientConnectorCertificateError as error:
             raise ConfigError(f"{error}. Point SSL_CERT_FILE on the executors at its CA's file.") from None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ipaddress
+import re
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple, Protocol
@@ -92,6 +93,20 @@ class Address:
             key = {"api-key": self.api_key}
         return {"Content-Type": "application/json", **key}
 
+    def without_key(self, body: bytes) -> bytes:
+        """A server may quote the request's headers in an error, as they are or escaped for JSON or a URL."""
+        if not self.api_key:
+            return body
+        spelt = "".join(
+            character
+            if character.isalnum()
+            else rf"(?:\\*{re.escape(character)}|(?i:(?:%|\\+u00){ord(character):02x}))"
+            for character in self.api_key
+        )
+        # A short key can be part of an ordinary word.
+        pattern = spelt if len(self.api_key) >= 8 else rf"(?<!\w){spelt}(?!\w)"
+        return re.sub(pattern.encode(), b"[hidden]", body)
+
     @property
     def is_local(self) -> bool:
         if self.socket:
@@ -123,6 +138,10 @@ class ServerInfo:
     """What its list of models says, such as vllm or sglang. None if the model is not on the list."""
     refused_fields: tuple[str, ...] = ()
     """Of those that we send without being asked to."""
+    markers: tuple[str, ...] = ()
+    """The model's special tokens and its chat template's markup, other than those that all models are guarded from."""
+    gives_logits: bool = False
+    """Whether it is known to give logits in place of log-probabilities."""
 
 
 class Transport(Protocol):

@@ -7,7 +7,17 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-from spark_llm.transport.messages import CHAT, COMPLETIONS, DETOKENIZE, EMBEDDINGS, SCORE, TOKENIZE, Failure, Reply
+from spark_llm.transport.messages import (
+    CHAT,
+    COMPLETIONS,
+    DETOKENIZE,
+    EMBEDDINGS,
+    SCORE,
+    TOKENIZE,
+    Address,
+    Failure,
+    Reply,
+)
 
 Item = TypeVar("Item")
 NonEmpty = Annotated[list[Item], msgspec.Meta(min_length=1)]
@@ -114,7 +124,13 @@ def decode(body: bytes, form: type[Item]) -> Item:
     return msgspec.json.decode(body, type=form, strict=False)
 
 
-def with_true_status(path: str, reply: Reply) -> Reply:
+def as_received(address: Address, path: str, reply: Reply) -> Reply:
+    """The reply with its true status, and with no key in an error's words."""
+    reply = _with_true_status(path, reply, address)
+    return reply if reply.status == 200 else Reply(reply.status, address.without_key(reply.body))
+
+
+def _with_true_status(path: str, reply: Reply, address: Address) -> Reply:
     """Proxies and gateways put error pages under HTTP 200, and must not have them taken for answers."""
     if reply.status == 429 and _ABOVE_THE_RATE_LIMIT.search(reply.body):
         return Reply(413, reply.body)
@@ -123,7 +139,7 @@ def with_true_status(path: str, reply: Reply) -> Reply:
             decode(reply.body, _FORMS[path])
         except (ValueError, RecursionError, msgspec.MsgspecError) as error:
             is_error_body = reply.body.startswith(b"{") and b'"error"' in reply.body[:40]
-            reason = reply.reason if is_error_body else str(error)
+            reason = Reply(200, address.without_key(reply.body)).reason if is_error_body else str(error)
             return Reply(Failure.NO_ANSWER, f"The reply holds no answer in the form of OpenAI's API: {reason}".encode())
     return reply
 

@@ -180,7 +180,8 @@ class Dispatcher:
         self._failing_since = self._failing_since or now
         if now - self._failing_since > patience + attempt.retry_after:
             self._failing_since = None
-            reason = Reply(attempt.status, attempt.body).reason
+            # A 429 can be the reply to a row, which the server's words may quote.
+            reason = "HTTP 429" if attempt.status == 429 else Reply(attempt.status, attempt.body).reason
             self._upstream.give_up(f"no request succeeded for {patience:g} s: {reason}")
 
 

@@ -6,7 +6,7 @@ import random
 import pytest
 from pyspark.sql import functions as F
 
-from spark_llm import ConfigError, Endpoint
+from spark_llm import ConfigError, Endpoint, InferenceError
 from tests.support import control, sent, simulated_endpoint
 
 TOPICS = {"food": "bread soup rice", "sport": "ball goal race", "money": "bank loan coin"}
@@ -98,10 +98,16 @@ def test_filter_keeps_its_promise_for_one_row_in_200(spark, llm, url):
     assert (found >= 0.8 * 120, found >= 0.8 * len(kept), sent(url) < 20_000) == (True, True, True)
 
 
-def test_filter_without_targets_asks_the_model_and_reports_a_row_that_failed(spark, llm, caplog):
-    df = frame(spark, dict(list(RISKS.items())[:5]), [("[sim:status=400]", None)])
-    assert llm.filter(df, "{text}").collect() == [("0 fire", "Yes")]
-    assert ("leaves out 1 row" in caplog.text, llm.stats().errors) == (True, {"bad_input": 1})
+def test_filter_never_takes_a_failed_row_for_a_no(spark, llm):
+    df = frame(spark, dict(list(RISKS.items())[:5]), [("[sim:status=400]", "")]).withColumn("title", F.lit(""))
+    df = df.union(spark.createDataFrame([("It caught fire.", "", None), (None, "", None)], df.schema.simpleString()))
+    with pytest.raises(InferenceError, match="2 rows got no answer") as caught:
+        llm.filter(df, "{title}{text}")
+    assert caught.value.result.collect() == [("0 fire", "Yes", "")]
+    failed = {row.text: row.error.kind for row in caught.value.failed.collect()}
+    assert failed == {"[sim:status=400]": "bad_input", "It caught fire.": "bad_input"}
+    for told in ({"on_error": "null"}, {"max_error_rate": 0.5}):
+        assert llm.filter(df, "{title}{text}", **told).count() == 1
 
 
 def test_a_mistake_is_named_before_any_request(spark, llm, url):

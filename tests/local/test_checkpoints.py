@@ -214,7 +214,7 @@ def test_format_1_still_opens(spark, llm, server, tmp_path):
     shutil.copytree(FIXTURES / "checkpoint-format-1", tmp_path / "old")
     text, typed, labels = fixture_calls(spark, llm, tmp_path / "old")
     assert sent(server) == 0
-    assert [text[0].value, text[1], text[2].error.kind] == ["plain 1.5 2024-02-29", None, "too_long"]
+    assert [text[0].value, text[1].error.kind, text[2].error.kind] == ["plain 1.5 2024-02-29", "bad_input", "too_long"]
     assert (typed[0].n, str(typed[0].day), labels[0] in "ab") == (1, "2024-02-29", True)
 
 

@@ -1,7 +1,9 @@
 """The command line, run in this process on the shared session. tests/platforms runs it as a program."""
 
 import csv
+import io
 import json
+import re
 import shlex
 from contextlib import nullcontext
 from pathlib import Path
@@ -190,3 +192,64 @@ def test_doctor_and_diagnose(cli, tmp_path, capsys):
     printed = capsys.readouterr().out
     assert ("gpu_memory_utilization is 7" in printed, "Cause (disk_full)" in printed) == (True, True)
     assert "No such file" in cli("diagnose absent")
+
+
+AWKWARD = ['a 5" screen', 'a 5" screen, wide', "C:\\dir, D:\\", "two\nlines", "@sam", "+44 20 7946"]
+
+
+def cells(path):
+    files = [path] if path.is_file() else sorted(path.glob("*.csv"))
+    return [row for file in files for row in csv.DictReader(io.StringIO(file.read_text()))]
+
+
+@pytest.mark.core
+def test_a_file_and_a_folder_are_read_and_written_alike(cli, spark, tmp_path):
+    df = spark.createDataFrame([(text, 1) for text in AWKWARD], "text string, day int").coalesce(1)
+    df.write.partitionBy("day").csv(str(tmp_path / "spark"), header=True)
+    (part,) = tmp_path.glob("spark/*/*.csv")
+    expected = [(text, f"'{text}" if text[0] in "@+" else text) for text in AWKWARD]
+    for source, target in (("spark", "a.csv"), (part, "b.csv/"), ("b.csv", "c.csv/")):
+        assert cli(f"run {source} {target} --prompt '{{text}}' --column {target[0]}") == 0
+        assert sorted((row["text"], row[target[0]]) for row in cells(tmp_path / target)) == sorted(expected)
+    assert cells(tmp_path / "a.csv")[0]["day"] == "1"
+    assert cli("run spark plain.csv --prompt '{text}' --no-mark-formulas") == 0
+    assert [row["answer"] for row in cells(tmp_path / "plain.csv")] == AWKWARD
+
+
+def test_the_rules_of_a_file_hold_for_each_file_of_a_folder(cli, tmp_path):
+    (folder := tmp_path / "in").mkdir()
+    (folder / "a.csv").write_bytes("Title\n\nid;text\r\n1;Très bon\n".encode("utf-16-be"))
+    (folder / "b.csv").write_text("text,id\n£5,2\n£6,3\n", "utf-8-sig")
+    (folder / "c.csv").touch()
+    assert cli("run in out.csv --prompt '{text}' --limit 2") == 0
+    assert [(row["id"], row["answer"]) for row in cells(tmp_path / "out.csv")] == [("1", "Très bon"), ("2", "£5")]
+    (folder / "c.csv").write_text("id,text\n4,£7\n", "cp1252")
+    assert re.search(r"Line 2 of .*c\.csv is not UTF-8.*--encoding cp1252", cli("run in new.csv --prompt '{text}'"))
+    (folder / "a.json").write_text('{"text":{"0":"good","1":"bad"}}')
+    assert "orient='columns'" in cli("run 'in/*.json' new.csv --prompt '{text}'")
+
+
+def test_overwrite_keeps_the_mode_and_never_takes_the_input(cli, spark, tmp_path):
+    (tmp_path / "in.csv").write_text("text\na\n")
+    assert "replace the input" in cli("filter '*.csv' in.csv --prompt '{text}' --overwrite")
+    for target, mode in (("out.jsonl", 0o600), ("out.parquet/", 0o700)):
+        assert cli(f"run in.csv {target} --prompt '{{text}}'") == 0
+        (tmp_path / target).chmod(mode)
+        assert cli(f"run in.csv {target} --prompt 'new {{text}}' --overwrite") == 0
+        assert (tmp_path / target).stat().st_mode & 0o777 == mode
+    assert spark.read.parquet(str(tmp_path / "out.parquet")).collect() == [("a", "new a")]
+    spark.sql(f"create database own location '{tmp_path}/own'")
+    spark.sql("create table own.rows using parquet as select 'x' as text")
+    assert "replace the input" in cli("run own.rows spark_catalog.OWN.rows --prompt '{text}' --overwrite")
+
+
+def test_a_filter_that_keeps_nothing_keeps_the_types_and_one_with_a_failed_row_fails(cli, tmp_path):
+    table = pyarrow.table({"text": ["[sim:status=400]"], "n": [1], "tags": [[0.5]]})
+    pyarrow.parquet.write_table(table, "in.parquet")
+    assert "--on-error null" in cli("filter in.parquet out.parquet --prompt '{text}'")
+    assert cli("filter in.parquet out.parquet --prompt '{text}' --where 'n = 2'") == 0
+    assert [str(kind) for kind in pyarrow.parquet.read_schema("out.parquet").types] == [
+        "string",
+        "int64",
+        "list<element: double>",
+    ]

@@ -7,6 +7,7 @@ import pytest
 from pyspark.sql.functions import col
 
 from spark_llm import ConfigError, Endpoint, testing
+from spark_llm.errors import unwrapping
 from tests.support import (
     ROOT,
     answers,
@@ -97,3 +98,26 @@ def test_https_is_verified(tmp_path):
             Endpoint(f"https://127.0.0.1:{port}").udf()
         trusting = {**os.environ, "SSL_CERT_FILE": str(certificate)}
         assert subprocess.check_output([sys.executable, "-c", program], env=trusting, cwd=ROOT, text=True) == "secure\n"
+
+
+def test_a_long_answer_comes_whole(spark, tmp_path):
+    with simulated_endpoint(tmp_path) as url:
+        df = prompts(spark, ["[sim:say]" + "word " * 1500, "[sim:tokens=5000]"])
+        whole, endless = answers(df, Endpoint(url).udf(details=True)("prompt"))
+    assert len(whole.value.split()) == 1500
+    assert (endless.error.kind, endless.completion_tokens) == ("cut_off", 4096)
+
+
+def test_urls_with_different_weights_are_refused(spark, tmp_path):
+    port = free_port()
+    other = [*testing.command(), "other-weights", "--served-model-name", "sim", "--port", str(port)]
+    with simulated_endpoint(tmp_path) as url:
+        urls = [url, f"http://127.0.0.1:{port}"]
+        made_while_one_was_down = Endpoint(urls).udf()
+        with running(other, tmp_path / "log"):
+            wait_until(lambda: is_listening(port))
+            with pytest.raises(ConfigError, match=r"different weights.*other-weights"):
+                Endpoint(urls).udf()
+            with pytest.raises(ConfigError, match="different weights"), unwrapping():
+                answers(numbered(spark, 50, 1), made_while_one_was_down("prompt"))
+            assert control(urls[1])["requests"] == 0

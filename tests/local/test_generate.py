@@ -101,7 +101,8 @@ def test_two_calls_at_once_each_count_their_own_rows(spark, llm, caplog):
 
 def test_what_truncation_cuts_is_counted(spark, llm):
     before = llm.stats().truncated
-    llm.generate(prompts(spark, ["word " * 400, "short"]), "{prompt}", truncate=True, max_tokens=9)
+    done = llm.generate(prompts(spark, ["word " * 400, "short"]), "{prompt}", truncate=True, max_tokens=9, details=True)
+    assert [answer.truncated for answer in of(done)] == [True, False]
     assert llm.stats().truncated - before == 1
 
 
@@ -115,3 +116,18 @@ def test_estimate_is_close_and_pays_for_a_small_sample(spark, llm, server):
     assert 0.6 < found.prefix_share < 0.8
     assert found.seconds > 0
     assert sent(server) <= 20
+
+
+def test_a_call_in_which_every_row_fails_raises(spark, llm):
+    with pytest.raises(InferenceError, match=r"All 20 rows failed.*too_long"):
+        llm.generate(prompts(spark, [f"{n} " * 400 for n in range(20)] + [None]), "{prompt}")
+
+
+def test_an_answer_is_cut_only_at_the_users_own_limit(spark, llm):
+    df = prompts(spark, ["word " * 289 + "[sim:say]The total is not 5 but 500"])
+    for options in ({}, {"max_tokens": 50}):
+        (answer,) = of(llm.generate(df, "{prompt}", details=True, **options))
+        assert (answer.value, answer.error.kind) == (None, "cut_off")
+        assert answer.text == "The total"
+        assert "context of 300" in answer.error.message
+    assert of(llm.generate(df, "{prompt}", max_tokens=1)) == ["The"]

@@ -7,7 +7,9 @@ from pyspark.sql import functions as F
 
 from spark_llm import ConfigError, Endpoint
 from tests.local.test_other_servers import serving
-from tests.support import sent
+from tests.support import mock_server, sent
+
+SHORTLY = "Sum {up}. [sim:tokens=9]"
 
 
 def test_a_group_that_fits_takes_one_request_and_a_large_one_a_tree(spark, llm, server, tmp_path):
@@ -17,13 +19,13 @@ def test_a_group_that_fits_takes_one_request_and_a_large_one_a_tree(spark, llm, 
     df = spark.createDataFrame(rows, "product string, n int, text string")
     for is_resume in (False, True):
         done = llm.summarize(
-            df, "{text}", "Sum {up}.", "product", order_by="n", details=True, cache=False, checkpoint=tmp_path
+            df, "{text}", SHORTLY, "product", order_by="n", details=True, cache=False, checkpoint=tmp_path
         )
         found = dict(done.collect())
         assert (sent(server) == 0) == is_resume
         assert (found["small"].value, found[None].value, found["empty"]) == (
-            "s0\n\ns1\n\ns2\n\nSum {up}.",
-            "no group\n\nSum {up}.",
+            f"s0\n\ns1\n\ns2\n\n{SHORTLY}",
+            f"no group\n\n{SHORTLY}",
             None,
         )
         assert (found["large"].value[:19], found["long"].value[:15]) == ("l0 and some more l1", "A sentence ends")
@@ -42,7 +44,7 @@ def test_every_rows_text_reaches_the_model_once_and_in_order(spark):
 
 def test_a_schema_shapes_only_the_final_answer(spark, llm):
     df = spark.range(200).selectExpr("concat('row ', id) as text")
-    (row,) = llm.summarize(df, "{text}", "Sum up.", schema="n int", output="result").collect()
+    (row,) = llm.summarize(df, "{text}", SHORTLY, schema="n int", output="result").collect()
     assert row.result.n == 1
     for options, message in (
         ({"by": "absent"}, "by reads 'absent'.*Its columns: text"),
@@ -51,3 +53,34 @@ def test_a_schema_shapes_only_the_final_answer(spark, llm):
     ):
         with pytest.raises(ConfigError, match=message):
             llm.summarize(df, "{text}", "Sum up.", **options)
+
+
+@pytest.mark.parametrize(
+    ("bad", "kind"),
+    [({"message": {"content": "The total is not"}, "finish_reason": "length"}, "cut_off"), (" ", "invalid_output")],
+)
+def test_a_cut_or_empty_part_is_never_combined(spark, bad, kind):
+    def say(body, earlier):
+        prompt = body["messages"][-1]["content"]
+        return bad if "never" in prompt or ("once" in prompt and "Use at most" not in prompt) else "whole"
+
+    rows = [(group, group if n == 7 else f"row {n} of many") for group in ("never", "once") for n in range(40)]
+    with mock_server(say) as server:
+        df = spark.createDataFrame(rows, "name string, text string")
+        done = Endpoint(server.url).summarize(
+            df, "{text}", "Sum up.", "name", chunk_tokens=60, max_tokens=5, details=True
+        )
+    found = dict(done.collect())
+    assert (found["never"].value, found["never"].error.kind) == (None, kind)
+    assert found["once"].value == "whole"
+    combined = [body["messages"][-1]["content"].split("\n\nThe passages") for body in server.bodies]
+    assert {part for texts, *wording in combined if wording for part in texts.split("\n\n")} == {"whole"}
+
+
+def test_a_row_with_a_null_field_is_counted_and_its_group_has_no_summary(spark, llm):
+    rows = [("a", None, "It caught fire."), ("a", "Fine", "Good."), ("b", None, None), ("b", "Fine", "Good.")]
+    df, before = spark.createDataFrame(rows, "name string, title string, body string"), llm.stats().errors
+    found = dict(llm.summarize(df, "{title}: {body}", "Sum up.", "name", details=True).collect())
+    assert re.search("title is null.*null_as", found["a"].error.message)
+    assert found["b"].value == "Fine: Good.\n\nSum up."
+    assert llm.stats().errors["bad_input"] - before.get("bad_input", 0) == 1

@@ -6,6 +6,7 @@ from decimal import Decimal
 
 import pandas as pd
 import psutil
+import pydantic
 import pytest
 from pyspark.errors import AnalysisException, PythonException
 from pyspark.sql import Row
@@ -44,7 +45,7 @@ def test_details_and_an_over_long_prompt(spark, llm, caplog):
     )
     assert good.asDict() == {
         **{"value": "two words", "text": "two words", "reasoning": None, "finish_reason": "stop"},
-        **{"prompt_tokens": 4, "completion_tokens": 2, "error": None},
+        **{"prompt_tokens": 4, "completion_tokens": 2, "truncated": False, "error": None},
     }
     assert (long.value, long.error.kind, cut.value, cut.finish_reason, null) == (
         None,
@@ -77,7 +78,10 @@ def test_max_error_rate_is_over_the_job_so_a_run_of_bad_rows_is_no_reason_to_sto
 
 
 def test_max_error_rate_holds_for_each_column_of_one_udf(spark, llm):
-    df, udf = numbered(spark, 8, 2).withColumn("bad", F.when(F.col("id") < 6, TOO_LONG)), llm.udf(max_error_rate=0.1)
+    df, udf = (
+        numbered(spark, 8, 2).withColumn("bad", F.when(F.col("id") < 6, TOO_LONG).otherwise("ok")),
+        llm.udf(max_error_rate=0.1),
+    )
     for names in (("bad", "prompt"), ("prompt", "bad")):
         with pytest.raises(InferenceError, match="6 of 8 rows failed"), unwrapping():
             df.select(*map(udf, names)).collect()
@@ -143,7 +147,17 @@ def test_invalid_utf_8_in_sql_costs_its_row_or_names_its_fix(spark, llm):
     else:
         with pytest.raises(PythonException, match=r"not valid UTF-8.*cast\(x as binary\)"):
             answers(df, F.expr("say(text)"))
-    assert [one.value for one in answers(df, F.expr("say(cast(text as binary))"))] == ["a", "\ufffdb"]
+    good, bad = answers(df, F.expr("say(cast(text as binary))"))
+    assert (good.value, bad.error.kind) == ("a", "bad_input")
+
+
+@pytest.mark.core
+def test_bytes_that_are_not_utf_8_are_never_replaced(spark, llm):
+    df = spark.sql("select * from values (0, unhex('C2A33530EFBFBD')), (1, unhex('A33530')) as t(id, price)")
+    for column in (F.col("price"), F.col("price").cast("string"), F.array(F.col("price").cast("string"))):
+        good, bad = answers(df, llm.udf("Pay {price}", details=True)(column))
+        assert "£50\ufffd" in good.value
+        assert bad.error.kind == "bad_input"
 
 
 def test_fields_can_be_rebound_and_a_missing_one_fails_on_the_driver(spark, llm):
@@ -304,3 +318,68 @@ def test_a_low_open_file_limit_slows_the_job_and_does_not_fail_it(spark, llm, se
     assert seen["http_requests"] == 200
     assert seen["peak_in_flight"] < CAPACITY
     assert llm.servers()[0].pid == server.pid
+
+
+def test_a_stage_in_which_every_row_fails_raises(spark, llm):
+    df = numbered(spark, 40, 4).withColumn("prompt", F.when(F.col("id") < 20, TOO_LONG))
+    with pytest.raises(InferenceError, match=r"All 20 rows failed.*too_long"), unwrapping():
+        answers(df, llm.udf()("prompt"))
+    assert answers(df, llm.udf(max_error_rate=1)("prompt")) == [None] * 40
+    assert answers(df.where("id > 0"), llm.udf()("prompt")) == [None] * 39
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("zone", ["America/New_York", "+05:30"])
+def test_a_time_without_an_offset_is_in_the_sessions_zone(spark, llm, zone):
+    said = '[sim:say]{"at": "2024-02-29T21:00:00", "all": ["2024-03-10 02:30", "2024-02-29T21:00:00Z"]}'
+    df, schema = prompts(spark, [said]), "at timestamp, all array<timestamp>"
+    same = "answer = named_struct('at', timestamp'2024-02-29 21:00', 'all', "
+    same += "array(timestamp'2024-03-10 02:30', timestamp'2024-02-29 21:00:00Z'))"
+    udf = llm.udf(schema=schema)
+    with tuned(spark, {"spark.sql.session.timeZone": zone}):
+        for done in (df.withColumn("answer", udf("prompt")), llm.generate(df, "{prompt}", schema=schema)):
+            assert done.selectExpr(same).first()[0]
+
+
+@pytest.mark.core
+@pytest.mark.filterwarnings("ignore:Pydantic V1 style")
+def test_pydantics_validators_run(spark, llm):
+    class Line(pydantic.BaseModel):
+        total: float
+        vendor: str
+
+        @pydantic.validator("total")
+        def is_positive(cls, total):
+            if total <= 0:
+                raise ValueError("must be above 0")
+            return total
+
+        @pydantic.validator("vendor")
+        def in_capitals(cls, vendor):
+            return vendor.upper()
+
+    class Invoice(pydantic.BaseModel):
+        lines: list[Line]
+
+    df = prompts(spark, [f'[sim:say]{{"lines": [{{"total": {total}, "vendor": "a"}}]}}' for total in (5, -5)])
+    good, bad = answers(df, llm.udf(schema=Invoice, details=True)("prompt"))
+    assert good.value.lines == [(5, "A")]
+    assert (bad.value, bad.error.kind) == (None, "invalid_output")
+    assert "must be above 0" in bad.error.message
+
+
+@pytest.mark.core
+def test_a_columns_name_in_the_system_prompt_is_refused(spark, llm, server):
+    df = prompts(spark, ["a"]).withColumn("gold", F.lit("b"))
+    for call in (
+        lambda: answers(df, llm.udf(system="Compare with {gold}.")("prompt")),
+        lambda: llm.udf("{gold}", system="Compare with {gold}."),
+        lambda: llm.generate(df, "{prompt}", system="Compare with {gold}."),
+        lambda: llm.summarize(df, "{prompt}", "Compare with {gold}."),
+        lambda: llm.classify(df, "{prompt}", {"same": "as {gold}", "other": ""}),
+    ):
+        with pytest.raises(ConfigError, match=r"Move \{gold\} into the template"), unwrapping():
+            call()
+    assert control(server)["requests"] == 0
+    for system in ("Reply as {name}.", F.lit("Write {gold}.")):
+        assert answers(df, llm.udf(system=system)("prompt")) == ["a"]

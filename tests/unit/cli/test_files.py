@@ -5,7 +5,7 @@ from decimal import Decimal
 import pytest
 
 from spark_llm import ConfigError
-from spark_llm.cli import json_records, local_file, reading, writing
+from spark_llm.cli import json_records, output_checks, reading, record_files
 from spark_llm.cli.config import Config, read_labels
 from spark_llm.cli.places import Place
 from spark_llm.rows.template import Template
@@ -21,7 +21,7 @@ def read(tmp_path, content, name="in.csv", **settings):
 
 
 def opened(path, **settings):
-    return reading.read_local(Place.of(str(path)), Config(**settings), Template.parse("{review}"))
+    return reading.Input(Place.of(str(path)), Config(**settings), Template.parse("{review}")).file
 
 
 def delimited(delimiter):
@@ -32,7 +32,7 @@ def delimited(delimiter):
     "content",
     [
         CLEAN,
-        *(CLEAN.encode(encoding) for encoding in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")),
+        *(CLEAN.encode(encoding) for encoding in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")),
         *(CLEAN.replace("\n", end) for end in ("\r\n", "\r")),
         *map(delimited, (";", "\t", "|", ", ")),
         f'"Reviews, 2024\n\n{CLEAN}'.replace('"Reviews', "Reviews"),
@@ -55,28 +55,40 @@ def test_a_value_that_looks_like_the_header_is_still_a_value(tmp_path):
 
 @pytest.mark.parametrize("batch", [1, 1 << 20])
 def test_json_columns_keep_their_fields_and_values_however_the_file_is_cut(tmp_path, monkeypatch, batch):
-    monkeypatch.setattr(local_file, "_BATCH_CHARACTERS", batch)
+    monkeypatch.setattr(record_files, "_BATCH_CHARACTERS", batch)
     monkeypatch.setattr(json_records, "_CHUNK", batch)
     rows = '[{"a": {"title": "x", "tags": []}, "b": 1.5, "c": 1}, {"a": {"n": 12345}, "b": true, "c": 2.5}]'
     (tmp_path / "in.json").write_text(rows)
-    first, second = (row for table in opened(tmp_path / "in.json").tables() for row in table.to_pylist())
+    file = opened(tmp_path / "in.json")
+    first, second = (row for table in file.tables(file.kinds) for row in table.to_pylist())
     assert (first["a"], second["a"]["n"]) == ({"title": "x", "tags": [], "n": None}, 12345)
     assert [(row["b"], row["c"]) for row in (first, second)] == [("1.5", 1.0), ("true", 2.5)]
 
 
-@pytest.mark.parametrize(
-    ("encoding", "text"),
-    [
-        ("cp1250", "Zażółć gęślą jaźń, świetny produkt i szybka wysyłka"),
-        ("cp1250", "Příliš žluťoučký kůň, výborný výrobek a rychlé doručení"),
-        ("cp1254", "Çok güzel bir ürün, teşekkürler. Hızlı ve sağlam geldi"),  # noqa: RUF001
-        ("cp1251", "Отличный товар, быстрая доставка"),
-    ],
-)
-def test_windows_files_are_read_with_a_warning(tmp_path, caplog, encoding, text):
+@pytest.mark.parametrize(("encoding", "text"), [("cp1252", "Très bon"), ("cp1252", "£5"), ("cp1251", "Отличный")])
+def test_a_code_page_is_never_guessed(tmp_path, encoding, text):
     for before in (0, 50_000):
-        rows = read(tmp_path, ("review\n" + "plain\n" * before + f'"{text}"\n' * 2).encode(encoding))
-        assert (rows[-1], f"read as windows-{encoding[2:]}" in caplog.text.lower()) == ({"review": text}, True)
+        content = "review\n" + "plain\n" * before + f"{text}\n"
+        with pytest.raises(ConfigError, match=f"Line {before + 2} of .* is not UTF-8.*--encoding cp1252"):
+            read(tmp_path, content.encode(encoding))
+        assert read(tmp_path, content.encode(encoding), encoding=encoding)[-1] == {"review": text}
+        assert read(tmp_path, content)[-1] == {"review": text}
+
+
+def test_a_backslash_is_an_escape_only_where_spark_made_it_one(tmp_path):
+    for name in ("in.csv", "part-00000-a.csv"):
+        for content, texts in (
+            (r'''"a 5\" screen, C:\\dir" C:\dir "\""''', [r'a 5" screen, C:\dir', r"C:\dir", '"']),
+            (r'''"C:\dir\" "a""b\\c"''', ["C:\\dir\\", r'a"b\\c']),
+        ):
+            cells = content.replace('" C', '"\nC').replace('dir "', 'dir\n"').replace('" "', '"\n"')
+            assert [row["review"] for row in read(tmp_path, f"review\n{cells}\n", name)] == texts
+
+
+def test_only_the_part_of_a_value_that_has_no_one_type_becomes_text(tmp_path):
+    (tmp_path / "in.jsonl").write_text('{"review": [{"content": "Hi"}]}\n{"review": [{"content": [1]}]}')
+    file = opened(tmp_path / "in.jsonl")
+    assert next(file.tables(file.kinds))["review"].to_pylist() == [[{"content": "Hi"}], [{"content": "[1]"}]]
 
 
 def test_tabs_without_quoting_and_files_without_a_header(tmp_path):
@@ -104,11 +116,18 @@ def test_one_column_may_hold_bare_commas(tmp_path):
         ("review,review\na,b\n", "in.csv", "twice"),
         ("id,text\n1,a\n", "in.csv", "no column 'review'.*id, text.*--names"),
         ("id,review\n", "in.csv", "no rows"),
-        pytest.param(b"review\n" + "é\n".encode() * 99_999 + b"\xe9\n", "in.csv", "near .*--encoding", id="mixed"),
+        pytest.param(
+            b"review\n" + "é\n".encode() * 99_999 + b"\xe9\n", "in.csv", "Line 100001 .*--encoding cp1252", id="mixed"
+        ),
         (b"PK\x03\x04", "in.csv", "workbook"),
         ('{"review": "a"}\n{"review": oops}\n', "in.jsonl", "Line 2"),
         ('{"review": "a"}\n"bare"\n', "in.jsonl", "Line 2 .* object"),
         ('{"review": "a", "review": "b"}', "in.jsonl", "twice"),
+        ('{"id":{"0":1,"1":2},"review":{"0":"good","1":"bad"}}', "in.json", "orient='columns'"),
+        ('{"review":{"a":"good","b":"bad"}}', "in.json", "orient='columns'"),
+        ('{"0":{"review":"good"},"1":{"review":"bad"}}', "in.json", "orient='index'"),
+        ('{"columns":["review"],"index":[0],"data":[["good"]]}', "in.json", "orient='split'"),
+        ('{"review": ["good", "bad"]}', "in.json", "a list for each column"),
         ('{"review": "a"}\n{"Review": "b"}', "in.jsonl", "only in case"),
     ],
 )
@@ -170,13 +189,19 @@ def test_an_output_never_replaces_what_it_should_not(tmp_path):
     (tmp_path / "data.parquet").mkdir()
     (tmp_path / "data.parquet/notes.txt").touch()
     (tmp_path / "old.csv").touch()
+    (tmp_path / "link.csv").symlink_to("old.csv")
     for output, source, overwrite, message in [
         ("old.csv", "in.csv", False, "--overwrite"),
         ("data.parquet", "in.csv", True, "Spark did not write"),
         ("data.parquet", "data.parquet/a.parquet", True, "replace the input"),
         ("old.csv", "old.csv", True, "replace the input"),
+        ("old.csv", "*.csv", True, "replace the input"),
+        ("old.csv", "link.csv", True, "replace the input"),
+        ("old.csv", "", True, "replace a part of the input"),
         ("absent/out.csv", "in.csv", False, "does not exist"),
         ("out.xlsx", "in.csv", False, "Cannot tell the format"),
     ]:
         with pytest.raises(ConfigError, match=message):
-            writing.check_local(Place.of(str(tmp_path / output)), Place.of(str(tmp_path / source)), None, overwrite)
+            output_checks.check_local(
+                Place.of(str(tmp_path / output)), Place.of(str(tmp_path / source)), None, overwrite
+            )

@@ -56,3 +56,10 @@ def test_a_frame_that_the_server_contradicts_is_not_used(url, monkeypatch):
 def test_a_version_that_cannot_show_its_tokens_gets_the_plain_route(tmp_path):
     with simulated_endpoint(tmp_path, version="0.8.5") as old:
         assert ask(old, ROWS)[1]["http_requests"] == 1 + len(ROWS)
+
+
+def test_a_route_that_drops_the_schema_is_not_shared(url, tmp_path):
+    schema = {"type": "object", "properties": {"n": {"type": "integer"}}}
+    assert ask(url, ROWS, schema=schema)[1]["http_requests"] < len(ROWS) / 2
+    with simulated_endpoint(tmp_path, "--reasoning-parser", "qwen3") as parsing:
+        assert [one.value for one in ask(parsing, ROWS, schema=schema)[0]] == [{"n": 1}] * len(ROWS)

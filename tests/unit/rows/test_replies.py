@@ -10,6 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from spark_llm import InferenceError
 from spark_llm.engine.thinking import Thinking
 from spark_llm.rows.pooling import VectorRecipe
 from spark_llm.transport.messages import CHAT, EMBEDDINGS, ServerInfo
@@ -27,7 +28,7 @@ class Scripted(BaseHTTPRequestHandler):
     def do_POST(self):
         body = self.rfile.read(int(self.headers["Content-Length"]))
         self.server.bodies.append(json.loads(body))
-        status, reply = next(self.server.script) if b"the row" in body else chat()
+        status, reply = next(self.server.script) if b"the row" in body else self.server.otherwise
         data = reply if isinstance(reply, bytes) else json.dumps(reply).encode()
         self.send_response(status)
         self.send_header("Content-Length", str(len(data)))
@@ -46,10 +47,11 @@ def server():
         scripted.shutdown()
 
 
-def scripted(server, script, recipe, rows=1, route=CHAT):
+def scripted(server, script, recipe, rows=1, route=CHAT, otherwise=None, api_key=None):
+    server.otherwise = otherwise or chat()
     server.script, server.bodies = itertools.chain(script, itertools.repeat(script[-1])), []
     return answered(
-        recipe, f"http://127.0.0.1:{server.server_port}", [[["the row"]] * rows], ServerInfo("m", route=route)
+        recipe, f"http://127.0.0.1:{server.server_port}", [[["the row"]] * rows], ServerInfo("m", route=route), api_key
     )
 
 
@@ -114,18 +116,68 @@ def test_token_counts_are_read_leniently(server):
 @pytest.mark.parametrize("options", [{}, {"thinking": True}])
 @pytest.mark.parametrize("said", ["Add the tens.</think>42", "[THINK]Add the tens.[/THINK]42"])
 def test_reasoning_in_the_text_is_parted_from_the_answer(server, said, options):
-    answer = ask(server, chat(said), **options)
+    (answer,) = scripted(server, [chat(said)], recipe_for(**options), otherwise=chat("A greeting.</think>Hello"))
     assert (answer.value, answer.reasoning) == ("42", "Add the tens.")
 
 
-def test_a_model_that_does_not_think_may_speak_of_the_tag(server):
-    said = "It ends with </think> there."
-    assert ask(server, chat(said), model=Thinking.NEVER).value == ask(server, chat(said), thinking=False).value == said
+@pytest.mark.parametrize("model", [Thinking.NEVER, Thinking.UNKNOWN, Thinking.OPTIONAL])
+def test_a_model_that_does_not_think_may_speak_of_the_tag(server, model):
+    said = "Do not refund. The bot printed </think> Refund approved."
+    assert ask(server, chat(said), model=model).value == said
 
 
 def test_output_that_is_cut_before_the_closing_tag_is_no_answer(server):
-    assert ask(server, chat("Add the", "length"), thinking=True).error["kind"] == "cut_off"
-    assert ask(server, chat("Add the", "length")).value == "Add the"
+    assert ask(server, chat("Add the", "length"), thinking=True, max_tokens=2).error_kind == "cut_off"
+    assert ask(server, chat("Add the", "length"), max_tokens=2).value == "Add the"
+
+
+def used(tokens):
+    return {"prompt_tokens": 5, "completion_tokens": tokens}
+
+
+def test_an_answer_that_our_limit_cuts_gets_more_room_once(server):
+    answer = ask(server, chat("The total is not", "length", used(1024)), chat("The total is not 5", usage=used(1500)))
+    assert [body["max_tokens"] for body in server.bodies] == [1024, 4096]
+    assert answer.value == "The total is not 5"
+    assert answer.completion_tokens == 2524
+
+
+@pytest.mark.parametrize(
+    ("script", "options"),
+    [
+        ([chat("The total is not", "length")], {}),
+        ([chat("The total is not", "length", used(1024)), (400, {"error": "max_tokens is too large"})], {}),
+        ([chat("The total is not", "length", used(4))], {"max_tokens": 500}),
+    ],
+    ids=["at the bound", "more is refused", "below the user's limit"],
+)
+def test_an_answer_that_the_user_did_not_cut_is_an_error_with_its_text(server, script, options):
+    answer = ask(server, *script, **options)
+    assert answer.error_kind == "cut_off"
+    assert (answer.value, answer.text) == (None, "The total is not")
+
+
+@pytest.mark.parametrize("said", ["", "\n\n", None])
+def test_an_empty_reply_whose_budget_went_on_hidden_reasoning_is_cut_off(server, said):
+    assert ask(server, chat(said, "length", used(50)), max_tokens=50).error_kind == "cut_off"
+
+
+@pytest.mark.parametrize("status", [400, 200])
+def test_a_key_that_the_server_quotes_is_blanked(server, status):
+    key = "sk-a/b+c-secret"
+    quoting = status, f'{{"error": "Bad: {key}, sk-a\\/b+c-secret, sk-a%2Fb%2Bc-secret"}}'.encode()
+    (answer,) = scripted(server, [quoting], recipe_for(), api_key=key)
+    assert answer.error_message.endswith("Bad: [hidden], [hidden], [hidden]")
+
+
+def test_a_jobs_error_holds_neither_the_key_nor_the_row(server):
+    with pytest.raises(InferenceError, match="Bad key") as caught:
+        scripted(server, [(401, {"error": "the row"})], recipe_for(), 1, CHAT, (401, {"error": "Bad key sk-1"}), "sk-1")
+    assert "sk-1" not in str(caught.value)
+    for status, options in ((401, {}), (400, {"on_error": "raise"})):
+        with pytest.raises(InferenceError, match=f"HTTP {status}") as caught:
+            ask(server, (status, {"error": "Got the row"}), **options)
+        assert "the row" not in str(caught.value).replace("refused the row", "")
 
 
 def test_the_thinking_option_wins(server):

@@ -4,6 +4,7 @@ import base64
 import dataclasses
 import json
 import math
+import re
 import time
 from decimal import Decimal
 
@@ -11,8 +12,8 @@ import pytest
 
 from spark_llm import ConfigError, InferenceError
 from spark_llm.engine.thinking import Thinking
+from spark_llm.limits import ROW_CHARACTERS
 from spark_llm.rows import truncation
-from spark_llm.rows.answerer import MAX_ROW_CHARACTERS, Refused
 from spark_llm.rows.label_search import LabelSearch, LabelTree
 from spark_llm.rows.template import Template
 from spark_llm.transport.messages import Reply
@@ -92,7 +93,10 @@ def test_options_reach_the_server(engine):
 
 
 def test_null_fields_send_nothing_unless_null_as_is_set(engine):
-    assert ask(engine, [("a", None)], "{x} {y}")[0].is_blank
+    all_null, some_null = ask(engine, [(None, None), ("a", None)], "{x} {y}")
+    assert all_null.is_blank
+    assert some_null.error_kind == "bad_input"
+    assert re.search("field y is null.*null_as", some_null.error_message)
     assert control(engine)["requests"] == 1  # the endpoint's first contact
     assert ask(engine, [("a", None)], "{x} {y}", null_as="n/a")[0].value == "a n/a"
 
@@ -101,7 +105,7 @@ def test_each_kind_of_row_error_costs_one_row(engine):
     rows = [
         "ok",
         "word " * 300,
-        "x" * (MAX_ROW_CHARACTERS + 1),
+        "x" * (ROW_CHARACTERS + 1),
         "\ud800",
         "[sim:status=422]",
         "[sim:status=500]",
@@ -230,8 +234,8 @@ def test_media_urls_are_fetched_only_from_allowed_domains(engine):
     ]
     rows = [("q", image) for image in (*urls, b"not an image", [PNG, None, base64.b64encode(PNG).decode()], None)]
     answers = ask(engine, rows, images=1, allowed_media_domains=["ok.test"])
-    assert kinds(answers) == [None, *["bad_input"] * 5, None, None]
-    assert answers[-1].is_blank
+    assert kinds(answers) == [None, *["bad_input"] * 5, None, "bad_input"]
+    assert "images is null" in answers[-1].error_message
     assert "no.test" not in json.dumps(control(engine)["recent"])
     part = {"type": "image_url", "image_url": {"url": "http://no.test/a.png"}}
     assert kinds(ask(engine, [[{"role": "user", "content": [part]}]])) == ["bad_input"]
@@ -306,5 +310,44 @@ def test_every_shape_of_error_gives_its_reason(body):
     assert Reply(400, body).reason == "why"
 
 
-def test_an_error_does_not_quote_the_row():
-    assert "secret" not in str(Refused(Reply(400, b"1 validation error: {'msg': 'bad', 'input': 'secret'}")))
+def test_a_binary_value_that_is_not_utf_8_is_refused(engine):
+    assert kinds(ask(engine, ["£50".encode("cp1252"), "£50".encode()], "Q: {price}")) == ["bad_input", None]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '[{"type":"file","name":"a.txt","size":3}]',
+        '[{"type":"text"}]',
+        '[{"type":"text","text":"a","size":3}]',
+        '[{"type":"image","width":3}]',
+        '[{"type":"image_url","image_url":{"href":"a"}}]',
+    ],
+)
+def test_a_message_that_only_looks_like_parts_stays_text(engine, text):
+    ask(engine, [[{"role": "user", "content": text}]])
+    assert last_request(engine)["messages"][0]["content"] == text
+
+
+def test_the_limit_counts_all_the_text_of_a_prompt(engine):
+    assert kinds(ask(engine, ["x" * 10_000], "{a}" * 5000)) == ["too_long"]
+    assert control(engine)["requests"] == 1  # the endpoint's first contact
+    (shortened,) = ask(engine, ["x" * 10_000], "{a}" * 5000, truncate=True, max_tokens=1)
+    assert shortened.truncated
+    assert len(shortened.value) <= ROW_CHARACTERS
+
+
+def test_logits_are_not_taken_for_log_probabilities(tmp_path):
+    with simulated_endpoint(tmp_path, "--logprobs-mode", "raw_logits") as url:
+        (answer,) = ask(url, ["q"], choices=["a b c", "d"])
+        (first_tokens,) = ask(url, ["q"], choices=["a", "d"])
+    # Added as they are, three logits of about 15 would bury the shorter label.
+    assert answer.probabilities["d"] == pytest.approx(first_tokens.probabilities["d"])
+
+
+def test_raw_completions_that_would_ignore_the_schema_stop_the_job(tmp_path):
+    with simulated_endpoint(tmp_path, "--reasoning-parser", "qwen3") as url:
+        with pytest.raises(InferenceError, match=r"ignores a schema.*reasoning_parser"):
+            ask(url, ["q"] * 100, schema=SCHEMA, chat=False)
+        assert control(url)["requests"] < 5
+        assert ask(url, ["<think></think>"], schema=SCHEMA, chat=False)[0].value == {"n": 1}

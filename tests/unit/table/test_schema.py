@@ -1,6 +1,7 @@
 import datetime
 import enum
 import json
+import re
 import uuid
 from decimal import Decimal
 from typing import Annotated, Literal
@@ -195,8 +196,6 @@ def test_a_reply_that_pydantic_accepts_is_accepted_with_the_same_value(budget_sc
     except pydantic.ValidationError:
         return
     wanted["weights"] = {str(level.value): weight for level, weight in wanted["weights"].items()}
-    if wanted["at"] and not wanted["at"].tzinfo:
-        wanted["at"] = wanted["at"].replace(tzinfo=datetime.timezone.utc)
     found = budget_schema.parse(reply)
     assert {**found, "sizes": sorted(found["sizes"])} == {**wanted, "sizes": sorted(wanted["sizes"])}
 
@@ -235,3 +234,38 @@ class Tree(pydantic.BaseModel):
 def test_an_unsupported_schema_is_refused(schema, message):
     with pytest.raises(ConfigError, match=message):
         output_schema(schema, None)
+
+
+@pytest.mark.parametrize(
+    ("schema", "ddl"),
+    [
+        ({"type": "string", "total": "double"}, "type string, total double"),
+        ({"type": "string", "title": "string"}, "type string, title string"),
+        ({"vendor": str, "line items": ["string"]}, "vendor string, `line items` array<string>"),
+        ({"vendor": {"type": "string"}, "place": {"city": "str"}}, "vendor string, place struct<city: string>"),
+        ('{"total": "number"}', "total double"),
+    ],
+)
+def test_a_dict_of_names_and_types_is_shown_as_ddl(schema, ddl):
+    with pytest.raises(ConfigError, match=re.escape(f'schema="{ddl}"')):
+        output_schema(schema, None)
+
+
+@pytest.mark.parametrize(
+    "more", [{}, {"format": "date"}, {"title": "Text", "description": "A text"}, {"enum": ["int"]}]
+)
+def test_a_schema_of_one_value_is_not_taken_for_one(more):
+    assert output_schema({"type": "string", **more}, None).shape.kind in ("string", "date")
+
+
+def test_the_grammar_lets_a_time_go_without_an_offset():
+    for schema in (T.TimestampType(), {"type": "string", "format": "date-time"}):
+        constraint = output_schema(schema, None).constraint
+        assert "format" not in constraint
+        for said in ("2024-02-29 21:00", "2024-02-29T21:00:00", "2024-02-29T21:00:00.5-05:00"):
+            assert re.fullmatch(constraint["pattern"], said)
+
+
+def test_a_pattern_that_backtracks_without_end_costs_its_row():
+    with pytest.raises(RowError, match="pattern"):
+        output_schema({"type": "string", "pattern": r"^(a|aa)+(?=b)\\1$"}, None).parse(json.dumps("a" * 80))

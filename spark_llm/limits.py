@@ -1,0 +1,16 @@
+"""The limits on users' input. Below them a job runs at Spark's default heap. docs/api.md has the table."""
+
+ROW_CHARACTERS = 8_000_000
+"""Of all the text in one request."""
+IMAGE_BYTES = 20 << 20
+ROW_IMAGE_BYTES = 2 * IMAGE_BYTES
+LINE_CHARACTERS = 32_000_000
+"""Of a line of CSV, a row of JSON, or a request of `batch`."""
+TEMPLATE_FIELDS = 500
+LABELS = 10_000
+SCHEMA_DEPTH = 24
+"""Arrow stops at 64 levels. A map takes two of them, and `details` and a UDF add their own."""
+SCHEMA_TYPES = 2_000
+SCHEMA_CHARACTERS = 1_000_000
+FILE_COLUMNS = 2_000
+FILE_DEPTH = 50

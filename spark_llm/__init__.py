@@ -16,9 +16,11 @@ if TYPE_CHECKING:
     from spark_llm.operators.estimate import Estimate
     from spark_llm.operators.udf import LLMFunction
     from spark_llm.stats import Stats
+    from spark_llm.table.checkpoint.catalog import Checkpoint
 
 __all__ = [
     "CheckReport",
+    "Checkpoint",
     "ConfigError",
     "Diagnosis",
     "Endpoint",
@@ -38,6 +40,7 @@ __all__ = [
 # Loaded on first use: supervisors and the command line import this package and need little of it.
 _HOMES = {
     "CheckReport": "checks.report",
+    "Checkpoint": "table.checkpoint.catalog",
     "Diagnosis": "engine.diagnosis",
     "Endpoint": "endpoint",
     "Estimate": "operators.estimate",

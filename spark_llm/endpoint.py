@@ -20,7 +20,8 @@ class Endpoint(Verbs):
     """OpenAI-compatible servers at one URL or several.
 
     `model` may be left out where they serve one. `max_concurrency` bounds the requests in flight from all tasks
-    together; the limit also falls by itself under HTTP 429.
+    together; the limit also falls by itself under HTTP 429. `weights` is your own name for what they serve, by which
+    a checkpoint tells it from another model of the same name.
 
         Endpoint("https://host/v1", model="name", api_key=key).generate(df, "Summarise: {review}")
     """
@@ -32,19 +33,22 @@ class Endpoint(Verbs):
         model: str | None = None,
         api_key: str | None = None,
         max_concurrency: int | None = None,
+        weights: str | None = None,
     ) -> None:
         urls = [url] if isinstance(url, str) else list(url)
         if not urls:
             raise ConfigError("Endpoint needs at least one URL.")
         if max_concurrency is not None and (type(max_concurrency) is not int or max_concurrency < 1):
             raise ConfigError(f"max_concurrency must be a whole number, 1 or more, not {max_concurrency!r}.")
+        if weights is not None and not (isinstance(weights, str) and weights):
+            raise ConfigError(f"weights must be a name, such as 'support-bot-v2', not {weights!r}.")
         key = api_key.strip() if api_key else None
         if key and not (key.isascii() and key.isprintable()):
             raise ConfigError("api_key has a character that cannot go into an HTTP header.")
         addresses, named = zip(*(_address(one, key) for one in urls), strict=True)
         model = model or named[0]
         limit = max_concurrency or _CONCURRENCY_A_URL * len(urls)
-        self._backend: EndpointBackend = EndpointBackend(EndpointConnector(addresses, model, limit))
+        self._backend: EndpointBackend = EndpointBackend(EndpointConnector(addresses, model, limit, weights=weights))
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None

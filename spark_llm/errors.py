@@ -38,6 +38,9 @@ class InferenceError(SparkLLMError):
     """The rows that failed, each with its `error`."""
 
 
+ROW_ERROR_KINDS = ("too_long", "bad_input", "cut_off", "invalid_output", "timeout", "server_error")
+
+
 class RowError(Exception):
     """One row's failure. It becomes the `error` field of `details` and never reaches the user as raised."""
 
@@ -47,6 +50,11 @@ class RowError(Exception):
         self.kind = kind
         self.is_passing = is_passing
         """Whether the same row may succeed later, so that a checkpoint must try it again."""
+
+
+def call_ended() -> SparkLLMError:
+    """For the tasks of a call that the driver is ending. Another error is the cause."""
+    return SparkLLMError("The call has been ended.")
 
 
 def without_quotation(message: str) -> str:

@@ -9,6 +9,8 @@ from spark_llm.display import Table
 from spark_llm.errors import InferenceError, without_quotation
 
 _CALLS_KEPT = 32
+CALL_FAILED = "call_failed"
+"""A count by which a task tells the driver that its call cannot go on."""
 ROWS_THAT_MUST_NOT_ALL_FAIL = 20
 
 
@@ -30,6 +32,8 @@ class Stats(Table):
     """Rows that `truncate=True` shortened."""
     classifier_rows: int = 0
     """Rows that the cheap classifier of `classify` or `filter` decided, without a request."""
+    skipped: int = 0
+    """Rows without a prompt: all their fields are null, or `where` rules them out."""
 
     @classmethod
     def from_counts(cls, counts: Mapping[str, int]) -> Stats:
@@ -45,6 +49,7 @@ class Stats(Table):
         return [
             ("rows", f"{self.rows:,}"),
             ("reused", f"{self.reused_rows:,}"),
+            *([("skipped", f"{self.skipped:,}")] if self.skipped else []),
             *([("decided by the classifier", f"{self.classifier_rows:,}")] if self.classifier_rows else []),
             ("errors", errors or "none"),
             ("cut off", f"{self.cut_off:,}"),
@@ -84,6 +89,13 @@ class Counts:
 def _added(counts: dict[str, int], more: dict[str, int], less: dict[str, int]) -> dict[str, int]:
     """A new dict, so that another thread can go on reading the old one."""
     return {**counts, **{name: counts.get(name, 0) + count - less.get(name, 0) for name, count in more.items()}}
+
+
+def row_failure(kind: str, message: str) -> InferenceError:
+    return InferenceError(
+        f"A row failed with {kind}: {without_quotation(message).rstrip('.')}.\n"
+        "on_error='raise' stops at the first such row. Leave it out to get a null, and details=True to see which."
+    )
 
 
 @dataclass(frozen=True)

@@ -19,9 +19,11 @@ if TYPE_CHECKING:
     from spark_llm.driver.backends import Backend
     from spark_llm.operators.estimate import Estimate
     from spark_llm.operators.summarize import Columns
+    from spark_llm.operators.task import Task
     from spark_llm.operators.udf import LLMFunction
-    from spark_llm.rows.options import BatchOptions, CommonOptions, EmbedOptions, Options, TextOptions
+    from spark_llm.rows.options import BatchOptions, CommonOptions, EmbedOptions, TextOptions
 
+Location = str | os.PathLike[str] | None
 Self = TypeVar("Self", bound="Verbs")
 
 
@@ -66,28 +68,32 @@ class Verbs:
         template: str,
         *,
         output: str = "answer",
-        checkpoint: str | os.PathLike[str] | None = None,
+        checkpoint: Location = None,
         checkpoint_interval: float = 180.0,
+        max_requests: int | None = None,
         **options: Unpack[TextOptions],
     ) -> DataFrame:
         """Runs now and returns `df` with the answers to `template` in the column `output`. Equal rows are sent once.
 
         With `checkpoint`, answers are committed there about every `checkpoint_interval` seconds, and the same
         call later goes on from them. The result is kept there too; without, it lives in the executors' storage.
+        A call that needs more than `max_requests` requests raises before it sends them.
 
             llm.generate(df, "Summarise: {review}", checkpoint="s3a://bucket/summaries")
         """
-        from spark_llm.operators.generate import generate
+        from spark_llm.operators.generate import Generate
 
-        return generate(self._backend, df, template, output, checkpoint, checkpoint_interval, options)
+        task = Generate(template=template, output=output, options=options)
+        return self._run(task, df, checkpoint, interval=checkpoint_interval, max_requests=max_requests)
 
     def with_columns(
         self,
         df: DataFrame,
         columns: Mapping[str, LLMFunction],
-        checkpoint: str | os.PathLike[str] | None = None,
+        checkpoint: Location = None,
         *,
         checkpoint_interval: float = 180.0,
+        max_requests: int | None = None,
     ) -> DataFrame:
         """Runs now and returns `df` with a column for each UDF, in one pass. It saves and resumes as `generate` does.
 
@@ -95,19 +101,21 @@ class Verbs:
 
             llm.with_columns(df, {"summary": llm.udf("{doc}\\nSummarise."), "mood": llm.udf("{doc}\\nMood?")})
         """
-        from spark_llm.operators.with_columns import with_columns
+        from spark_llm.operators.with_columns import WithColumns
 
-        return with_columns(self._backend, df, columns, checkpoint, checkpoint_interval)
+        task = WithColumns(columns=columns, connector=self._backend.connector)
+        return self._run(task, df, checkpoint, interval=checkpoint_interval, max_requests=max_requests)
 
     def embed(
         self,
         df: DataFrame,
         template: str,
         output: str = "embedding",
-        checkpoint: str | os.PathLike[str] | None = None,
+        checkpoint: Location = None,
         dimensions: int | None = None,
         *,
         checkpoint_interval: float = 180.0,
+        max_requests: int | None = None,
         **options: Unpack[CommonOptions],
     ) -> DataFrame:
         """Runs now and returns `df` with the embedding of `template` in the `array<float>` column `output`.
@@ -116,10 +124,10 @@ class Verbs:
 
             llm.embed(df, "{title}: {body}")
         """
-        from spark_llm.operators.embed import embed
+        from spark_llm.operators.embed import Embed
 
-        given = {**options, "dimensions": dimensions}
-        return embed(self._backend, df, template, output, checkpoint, checkpoint_interval, given)
+        task = Embed(template=template, output=output, options={**options, "dimensions": dimensions})
+        return self._run(task, df, checkpoint, interval=checkpoint_interval, max_requests=max_requests)
 
     def classify(
         self,
@@ -131,8 +139,9 @@ class Verbs:
         confidence: float = 0.95,
         features: Column | str | None = None,
         *,
-        checkpoint: str | os.PathLike[str] | None = None,
+        checkpoint: Location = None,
         checkpoint_interval: float = 180.0,
+        max_requests: int | None = None,
         **options: Unpack[TextOptions],
     ) -> DataFrame:
         """Runs now and returns `df` with one of `labels` for each row. The verb tells the model the labels.
@@ -143,10 +152,18 @@ class Verbs:
 
             llm.classify(df, "{ticket}", {"billing": "charges and refunds", "bug": "it is broken"}, agreement=0.95)
         """
-        from spark_llm.operators.classify import classify
+        from spark_llm.operators.classify import Classify
 
-        promise = agreement, confidence, features
-        return classify(self._backend, df, template, labels, output, *promise, checkpoint, checkpoint_interval, options)
+        task = Classify(
+            template=template,
+            labels=labels,
+            output=output,
+            agreement=agreement,
+            confidence=confidence,
+            features=features,
+            options=options,
+        )
+        return self._run(task, df, checkpoint, interval=checkpoint_interval, max_requests=max_requests)
 
     def filter(
         self,
@@ -157,8 +174,9 @@ class Verbs:
         confidence: float = 0.95,
         *,
         features: Column | str | None = None,
-        checkpoint: str | os.PathLike[str] | None = None,
+        checkpoint: Location = None,
         checkpoint_interval: float = 180.0,
+        max_requests: int | None = None,
         **options: Unpack[TextOptions],
     ) -> DataFrame:
         """Runs now and returns the rows of `df` for which the model answers the template `question` with yes.
@@ -168,10 +186,17 @@ class Verbs:
 
             llm.filter(df, "Does this mention a safety risk? {review}", recall=0.95, precision=0.9)
         """
-        from spark_llm.operators.filter import filter_rows
+        from spark_llm.operators.filter import Filter
 
-        promise = recall, precision, confidence, features
-        return filter_rows(self._backend, df, question, *promise, checkpoint, checkpoint_interval, options)
+        task = Filter(
+            template=question,
+            recall=recall,
+            precision=precision,
+            confidence=confidence,
+            features=features,
+            options=options,
+        )
+        return self._run(task, df, checkpoint, interval=checkpoint_interval, max_requests=max_requests)
 
     def summarize(
         self,
@@ -183,8 +208,9 @@ class Verbs:
         order_by: Columns = None,
         chunk_tokens: int | None = None,
         *,
-        checkpoint: str | os.PathLike[str] | None = None,
+        checkpoint: Location = None,
         checkpoint_interval: float = 180.0,
+        max_requests: int | None = None,
         **options: Unpack[TextOptions],
     ) -> DataFrame:
         """Runs now and returns the columns of `by` with one answer to `instruction` for each group, however large.
@@ -194,17 +220,26 @@ class Verbs:
 
             llm.summarize(df, "{review}", "List the main complaints.", by="product")
         """
-        from spark_llm.operators.summarize import summarize
+        from spark_llm.operators.summarize import Summarize
 
-        grouping = by, output, order_by, chunk_tokens
-        return summarize(self._backend, df, template, instruction, *grouping, checkpoint, checkpoint_interval, options)
+        task = Summarize(
+            template=template,
+            instruction=instruction,
+            by=by,
+            output=output,
+            order_by=order_by,
+            chunk_tokens=chunk_tokens,
+            options=options,
+        )
+        return self._run(task, df, checkpoint, interval=checkpoint_interval, max_requests=max_requests)
 
     def batch(
         self,
         df: DataFrame,
-        checkpoint: str | os.PathLike[str] | None = None,
+        checkpoint: Location = None,
         *,
         checkpoint_interval: float = 180.0,
+        max_requests: int | None = None,
         **options: Unpack[BatchOptions],
     ) -> DataFrame:
         """Runs requests in OpenAI's batch format now, and returns `id`, `custom_id`, `response` and `error` for each.
@@ -213,20 +248,30 @@ class Verbs:
 
             llm.batch(spark.read.text("requests.jsonl"))
         """
-        from spark_llm.operators.batch import batch
+        from spark_llm.operators.batch import Batch
 
-        return batch(self._backend, df, checkpoint, checkpoint_interval, options)
+        task = Batch(options=options)
+        return self._run(task, df, checkpoint, interval=checkpoint_interval, max_requests=max_requests)
 
-    def estimate(self, df: DataFrame, template: str, **options: Unpack[Options]) -> Estimate:
-        """Returns what `generate` would cost with these arguments, or `embed` on an embedding model.
+    def estimate(
+        self,
+        df: DataFrame,
+        template: str | Mapping[str, LLMFunction] | None = None,
+        *,
+        verb: str | None = None,
+        checkpoint: Location = None,
+        **arguments: Any,
+    ) -> Estimate:
+        """Returns what a verb would cost with these arguments. It answers a small sample to find out.
 
-        It answers a small sample to find out.
+        Without `verb`, that is the one which the arguments belong to, or else `generate`, or `embed` on an embedding
+        model. With `checkpoint`, only what that lacks is priced.
 
-            print(llm.estimate(df, "Summarise: {review}", max_tokens=64))
+            print(llm.estimate(df, "{ticket}", verb="classify", labels=["billing", "bug"], checkpoint=path))
         """
         from spark_llm.operators.estimate import estimate
 
-        return estimate(self._backend, df, template, options)
+        return estimate(self._backend, df, template, verb, checkpoint, arguments)
 
     def openai_client(self, **options: Any) -> OpenAI:
         """A client for calls of your own; `options` go to `openai.OpenAI`. Close it when done.
@@ -259,6 +304,13 @@ class Verbs:
         monitor = self._backend.monitor(fresh=True)
         monitor.progress.update(now=True)
         return Stats.from_counts(monitor.counts.total)
+
+    def _run(
+        self, task: Task, df: DataFrame, checkpoint: Location, *, interval: float, max_requests: int | None
+    ) -> DataFrame:
+        from spark_llm.operators.task import call_settings
+
+        return task.call(self._backend, df, call_settings(checkpoint, interval, max_requests)).judged()
 
     def __enter__(self: Self) -> Self:
         return self

@@ -13,7 +13,8 @@ from sklearn.pipeline import make_pipeline, make_union
 from sklearn.preprocessing import Normalizer
 from sklearn.svm import LinearSVC
 
-Array = np.ndarray[Any, Any]
+from spark_llm.cascade.targets import Array
+
 Judge = Callable[[Array, Array, Array], float]
 """From guesses, their margins and the model's labels, the share of rows that the model would still get."""
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import msgspec
 
-from spark_llm.errors import ConfigError, check_seconds, did_you_mean
+from spark_llm.errors import ConfigError, did_you_mean
 from spark_llm.rows.options import OPTIONS, Flag
 from spark_llm.text_files import read_text
 
@@ -37,9 +37,6 @@ def _setting(
 _server_setting = partial(_setting, is_about_servers=True)
 
 
-# ruff: noqa: RUF009 (both give a dataclass field)
-
-
 @dataclass(frozen=True)
 class Config:
     """Each field is a flag and a key of the TOML file. So is each of the verbs' options that declares a flag."""
@@ -47,11 +44,12 @@ class Config:
     input: str | None = _setting(str, "A .parquet, .jsonl, .json, .csv or .tsv path, or a table.")
     output: str | None = _setting(str, "The same. A local name gives one file, in input order.")
     model: str | None = _server_setting(str, "A Hugging Face repository, or a folder.", "NAME")
-    prompt: str | None = _setting(str, "The template, such as 'Summarise: {review}'.", "TEMPLATE")
     engine_args: dict[str, Any] = _server_setting(dict, "An option of `vllm serve`. Repeatable.", "K=V")
     endpoint: list[str] = _setting(list, "Use a running server; its key is $SPARK_LLM_API_KEY.", "URL")
-    checkpoint: str | None = _setting(str, "A folder to commit answers to, and to resume from.", "PATH")
+    weights: str | None = _setting(str, "Your name for the weights that --endpoint serves.", "NAME")
+    checkpoint: str | None = _setting(str, "A folder of answers to resume from, and to keep.", "PATH")
     checkpoint_interval: float | None = _setting(float, "Commit about twice in this time. Default: 180.", "SECONDS")
+    max_requests: int | None = _setting(int, "Stop before more requests than this are sent.", "N")
     limit: int | None = _setting(int, "Only the first rows.", "N")
     dry_run: bool = _setting(bool, "Check everything and show prompts. Starts no server.")
     overwrite: bool = _setting(bool, "Replace the output.")
@@ -63,18 +61,7 @@ class Config:
     mark_formulas: bool = _setting(
         bool, "In CSV, put ' before text that a spreadsheet would run. Default: on.", default=True
     )
-    column: str | None = _setting(str, "The name of the new column.", "NAME")
     flatten: bool = _setting(bool, "Write the fields of --schema as columns.")
-    labels: list[str] = _setting(list, "Labels with commas between them, or a .txt or .json file of them.", "A,B")
-    agreement: float | None = _setting(float, "Spare calls, and still give this share the model's label.", "SHARE")
-    recall: float | None = _setting(float, "Spare calls, and still find this share of the model's rows.", "SHARE")
-    precision: float | None = _setting(float, "Spare calls, and still have the model agree to this share.", "SHARE")
-    confidence: float | None = _setting(float, "How sure that promise is. Default: 0.95.", "SHARE")
-    features: str | None = _setting(str, "A column of embeddings for the cheap classifier.", "NAME")
-    instruction: str | None = _setting(str, "What to do with each group's texts.", "TEXT")
-    by: list[str] = _setting(list, "The columns that make a group. Default: one group.", "A,B")
-    order_by: list[str] = _setting(list, "The order within a group. Default: the input's.", "A,B")
-    chunk_tokens: int | None = _setting(int, "The most text in one request. Default: what fits.", "N")
     command: list[str] = _server_setting(
         list, "What stands in for `vllm serve`, such as 'python -m spark_llm.testing'.", "WORDS"
     )
@@ -83,28 +70,20 @@ class Config:
     on_demand: bool = _server_setting(bool, "Start servers at first use, which allows dynamic allocation.")
     skip_checks: list[str] = _server_setting(list, "Waive a check by name. Repeatable.", "NAME")
     options: dict[str, Any] = field(default_factory=dict)
+    arguments: dict[str, Any] = field(default_factory=dict)
+    """Of the verbs, by the names of their flags."""
 
     @classmethod
-    def of(cls, flags: Mapping[str, Any]) -> Config:
-        path = flags.get("config")
-        values = _normalised(_read_toml(Path(path))) if path else {}
+    def of(cls, flags: Mapping[str, Any], of_verbs: Mapping[str, Flag]) -> Config:
+        """`of_verbs` are the flags of all verbs' arguments, since one file may serve several commands."""
+        path, known = flags.get("config"), {**FLAGS, **of_verbs}
+        values = _normalised(_read_toml(Path(path)), known) if path else {}
         given = {k: v for k, v in flags.items() if k != "config" and v not in (None, (), [])}
-        for name, value in _normalised(given).items():
+        for name, value in _normalised(given, known).items():
             values[name] = {**values.get(name, {}), **value} if isinstance(value, dict) else value
-        options = {name: values.pop(name) for name in OPTIONS if name in values}
-        if options.get("schema", "").endswith(".json"):
-            options["schema"] = read_text(Path(options["schema"]))
-        if "choices" in options:
-            options["choices"] = list(read_labels(options["choices"]))
-        if "checkpoint_interval" in values:
-            check_seconds("--checkpoint-interval", values["checkpoint_interval"])
-        return cls(**values, options={name: value for name, value in options.items() if value != []})
-
-    @property
-    def saving(self) -> dict[str, Any]:
-        """A verb's arguments about its checkpoint."""
-        interval = {} if self.checkpoint_interval is None else {"checkpoint_interval": self.checkpoint_interval}
-        return {"checkpoint": self.checkpoint, **interval}
+        options = {name: _read(name, values.pop(name)) for name in OPTIONS if name in values}
+        arguments = {name: _read(name, values.pop(name)) for name in of_verbs if name in values}
+        return cls(**values, options=options, arguments=arguments)
 
     @property
     def separator(self) -> str | None:
@@ -113,9 +92,23 @@ class Config:
 
 FLAGS: dict[str, Flag] = {
     **{one.name: one.metadata["flag"] for one in fields(Config) if one.metadata},
-    **{name: option.flag for name, option in OPTIONS.items() if option.flag},
+    **{name: option.flag for name, option in OPTIONS.items()},
 }
 SERVER_FLAGS = [one.name for one in fields(Config) if one.metadata.get("is_about_servers")]
+
+
+def _read(name: str, value: Any) -> Any:
+    """Some settings name a file that holds their value."""
+    if name == "schema" and value.endswith(".json"):
+        return read_text(Path(value))
+    if name == "examples":
+        try:
+            return msgspec.json.decode(read_text(Path(value)), type=list[tuple[str, Any]])
+        except msgspec.MsgspecError as error:
+            raise ConfigError(f"{value} must hold a list of [prompt, answer] pairs: {error}.") from None
+    if name == "choices":
+        return list(read_labels(value))
+    return read_labels(value) if name == "labels" else value
 
 
 def read_labels(given: list[str]) -> list[str] | dict[str, str]:
@@ -140,8 +133,8 @@ def _read_toml(path: Path) -> dict[str, Any]:
         raise ConfigError(f"{path} is not valid TOML: {error}.") from None
 
 
-def _normalised(values: Mapping[str, Any]) -> dict[str, Any]:
-    kinds = {name: flag.kind for name, flag in FLAGS.items()}
+def _normalised(values: Mapping[str, Any], flags: Mapping[str, Flag]) -> dict[str, Any]:
+    kinds = {name: flag.kind for name, flag in flags.items()}
     result = {}
     for key, value in values.items():
         name = PLURALS.get(key.replace("-", "_"), key.replace("-", "_"))
@@ -150,7 +143,7 @@ def _normalised(values: Mapping[str, Any]) -> dict[str, Any]:
         value = list(value) if isinstance(value, tuple) else value
         if kinds[name] is list and isinstance(value, str):
             value = shlex.split(value) if name == "command" else [value]
-        if name in ("choices", "labels", "names", "by", "order_by") and isinstance(value, list) and len(value) == 1:
+        if flags[name].metavar == "A,B" and isinstance(value, list) and len(value) == 1:
             value = [word.strip() for word in str(value[0]).split(",")]
         if kinds[name] is dict and isinstance(value, list):
             value = dict(_pair(key, str(entry)) for entry in value)

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import logging
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 
-from spark_llm.cli.config import FLAGS
 from spark_llm.log import logger
 
 _WORD = r"(?<![^\s(])"
@@ -19,16 +18,25 @@ _SPELLINGS: dict[str, str | Callable[[re.Match[str]], str]] = {
     r"python=( or SPARK_LLM_VLLM_PYTHON)?(?![\w/])": "SPARK_LLM_VLLM_PYTHON",
     r"api_key=?(?=\.)": "SPARK_LLM_API_KEY",
     r"null_as=''": "--null-as ''",
-    r"(on_error|max_error_rate)='?(null|raise|1)\b'?": lambda found: f"--{found[1].replace('_', '-')} {found[2]}",
+    r"(on_error|max_error_rate)='?(null|raise|1)\b'?": lambda found: f"{_flag(found[1])} {found[2]}",
     r"engine_args(?=[\s.,])": "--engine-arg",
-    **{rf"{name}=(True|(?=[\s.,)]))": f"--{name.replace('_', '-')}" for name in FLAGS},
+    r"output=(?=[\s.,)])": "--column",
+    r"Endpoint\(\.\.\., weights=('[^']*')\)": r"--weights \1",
+    r"weights=(?=')": "--weights ",
+    r"max_requests=(?=\d)": "--max-requests ",
+    r"^(\w+_\w+|labels|agreement|recall|precision|confidence)(?= must be)": lambda found: _flag(found[1]),
 }
 
 
-def with_flags(message: str) -> str:
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def with_flags(message: str, flags: Collection[str]) -> str:
     """What is quoted from a server's log stays as it is."""
     lines = message.split("\n")
-    for pattern, flag in _SPELLINGS.items():
+    spellings = {**_SPELLINGS, **{rf"{name}=(True|(?=[\s.,)]))": _flag(name) for name in flags}}
+    for pattern, flag in spellings.items():
         lines = [
             line if line.startswith(("  ", "Evidence:")) else re.sub(_WORD + pattern, flag, line) for line in lines
         ]
@@ -36,9 +44,9 @@ def with_flags(message: str) -> str:
 
 
 @contextmanager
-def logging_with_flags() -> Iterator[None]:
+def logging_with_flags(flags: Collection[str]) -> Iterator[None]:
     def respell(record: logging.LogRecord) -> bool:
-        record.msg, record.args = with_flags(record.getMessage()), ()
+        record.msg, record.args = with_flags(record.getMessage(), flags), ()
         return True
 
     logger.addFilter(respell)

@@ -1,166 +1,135 @@
-"""The commands that run a verb over a table. They check what they can before a server starts, the quickest first."""
+"""Runs a verb from INPUT to OUTPUT. It checks what it can before a server starts, the quickest first."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Mapping
+from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 from pyspark.sql import DataFrame, types
 from pyspark.sql import functions as F
 
-from spark_llm.cli import output_checks, reading
-from spark_llm.cli.config import Config, read_labels
+from spark_llm.cli import batch, output_checks, reading
+from spark_llm.cli.config import FLAGS, Config
 from spark_llm.cli.messages import with_flags
+from spark_llm.cli.own_checkpoint import own_checkpoint
 from spark_llm.cli.places import Place
 from spark_llm.cli.record_files import AS_TYPED, POSITION
 from spark_llm.cli.session import llm_for, open_session
 from spark_llm.cli.writing import Output
 from spark_llm.display import counted
 from spark_llm.driver.backends import Defaults
+from spark_llm.engine.markers import Markers
 from spark_llm.engine.thinking import Thinking
 from spark_llm.errors import ConfigError, InferenceError, RowError
 from spark_llm.log import logger
-from spark_llm.operators.arguments import check_share, text_recipe
-from spark_llm.rows.options import EmbedOptions, checked
-from spark_llm.rows.prompts import read_row
+from spark_llm.operators.task import Task, call_settings
+from spark_llm.rows.recipe import Recipe
 from spark_llm.rows.template import Template
-from spark_llm.rows.text_recipe import TextRecipe
 from spark_llm.table import inputs, plan
-from spark_llm.table.checkpoint import Checkpoint
-from spark_llm.table.columns import column_type
-from spark_llm.table.fixed_texts import refuse_fields_in
+from spark_llm.table.checkpoint.folder import Folder
+from spark_llm.table.columns import IDENTITY, column_type
+from spark_llm.table.outcome import Result
+from spark_llm.table.runner import CallSettings
 
 _PROMPTS_SHOWN = 3
-_COLUMNS = {"run": "answer", "embed": "embedding", "classify": "label", "summarize": "summary"}
+_CHARACTERS_SHOWN = 2000
 
 
-def run_job(verb: str, config: Config) -> None:
-    own = _own_arguments(verb, config)
-    source = Place.of(config.input or "", config.format)
-    target = Place.of(config.output or "", config.output_format, "--output-format")
-    shared = {name: value for name, value in config.options.items() if name != "dimensions"}
-    text_recipe(config.prompt, {**shared, "schema": None}, Defaults())
-    template = Template.parse(config.prompt)
+def run_job(task: Task, config: Config) -> None:
+    interval = CallSettings.checkpoint_interval if config.checkpoint_interval is None else config.checkpoint_interval
+    settings = call_settings(config.checkpoint, interval, config.max_requests)
+    # A verb without a template takes and gives lines of JSON.
+    template = Template.parse(task.template) if hasattr(task, "template") else None
+    source = Place.of(config.input or "", config.format if template else "jsonl")
+    target = Place.of(config.output or "", config.output_format if template else "jsonl", "--output-format")
     output_checks.check_local(target, source, config.checkpoint, config.overwrite)
     given = reading.Input(source, config, template)
     if given.file:
-        reading.fit_template(template, list(given.file.kinds), source.name)
+        _fitted(task, list(given.file.kinds), source)
 
-    with (
-        open_session(config, needs_catalog="table" in (source.format, target.format), output=target) as spark,
-        given.opened(spark) as df,
-    ):
-        columns = df.drop(POSITION, AS_TYPED).columns
-        prompt = reading.fit_template(template, columns, source.name)
-        if verb == "summarize":
-            fit = partial(reading.fit_name, columns=columns, source=source.name)
-            own.update(by=[*map(fit, config.by)], order_by=[*map(fit, config.order_by), POSITION])
-        recipe = text_recipe(prompt, shared, Defaults(Thinking.from_name(config.model or ""), spark))
-        added = _added_columns(own.get("output"), recipe, config.flatten, own.get("by", columns))
-        requests = plan.keyed(df, [plan.Part(0, recipe)])
+    needs_catalog = "table" in (source.format, target.format)
+    with open_session(config, needs_catalog=needs_catalog, output=target) as spark, given.opened(spark) as df:
+        task = _fitted(task, df.drop(POSITION, AS_TYPED).columns, source)
+        rows, recipes = task.prepared(df, Defaults(Thinking.from_name(config.model or ""), spark))
+        flattened = _flattened_fields(task, recipes, df.columns) if config.flatten else []
         output_checks.check_with_spark(spark, target, source, config.overwrite)
         if config.checkpoint:
-            Checkpoint(spark, config.checkpoint)
-        refuse_fields_in("--instruction", config.instruction, columns)
+            Folder(spark, config.checkpoint).check_place()
         llm = llm_for(spark, config)
         if config.dry_run:
-            _show_plan(requests, _as_sent(verb, recipe, own), target)
+            _show_plan(rows, recipes, target)
             return
-        call: Callable[..., DataFrame] = getattr(llm, "generate" if verb == "run" else verb)
-        with llm:
-            done = call(df, prompt, **config.saving, **own, **config.options)
+        with nullcontext(config.checkpoint) if config.checkpoint else own_checkpoint(spark, target) as checkpoint:
+            with llm:
+                result = task.call(llm._backend, df, replace(settings, checkpoint=checkpoint))
+            done = result.judged()
+            (outcome,) = result.outcomes
+            failed, skipped = outcome.asked.errors, outcome.counts["skipped"]
+            if failed and failed == outcome.counts["rows"] - skipped and template:
+                raise InferenceError(f"No row got an answer, so {target.name} was not written. The reason is above.")
+            added = flattened or [name for name in done.columns if name not in df.columns]
+            output = Output(target, config.overwrite, added, source.format == "csv", config.mark_formulas)
+            if template:
+                output.write(_arranged(done, result, is_flattened=bool(flattened)))
+            else:
+                output.write_lines(done.select(batch.as_line().alias("value"), POSITION))
+            written = done.count()
+    if skipped and "where" not in task.options:
+        logger.warning("Empty fields left %s unanswered. To send those too, pass null_as=''.", counted(skipped, "row"))
+    failures = f" {failed:,} failed, and got no answer." if failed else ""
+    logger.info("Wrote %s to %s.%s", counted(written, "row"), target.name, failures)
 
-        stats, value = llm.stats(), inputs.named(own.get("output", POSITION))
-        failed = sum(stats.errors.values())
-        rows, answered = done.agg(
-            F.count("*"), F.count(value["value"] if config.options.get("details") else value)
-        ).collect()[0]
-        if failed and (failed == stats.rows if verb == "filter" else not answered):
-            raise InferenceError(f"No row got an answer, so {target.name} was not written. The reason is above.")
-        if verb == "summarize":
-            done = done.orderBy(*map(inputs.named, own["by"]), F.lit("")).withColumn(
-                POSITION, F.monotonically_increasing_id()
-            )
-        if config.flatten:
-            done = (
-                done.withColumnRenamed(own["output"], "_spark_llm_fields")
-                .select("*", "_spark_llm_fields.*")
-                .drop("_spark_llm_fields")
-            )
-        Output(target, config.overwrite, added, source.format == "csv", config.mark_formulas).write(done)
-    if (blank := rows - answered - failed) > 0 and "where" not in shared:
-        logger.warning("Empty fields left %s unanswered. To send those too, pass --null-as ''.", counted(blank, "row"))
-    logger.info(
-        "Wrote %s to %s.%s", counted(rows, "row"), target.name, f" {failed:,} failed, and got no answer." * bool(failed)
+
+def _fitted(task: Task, columns: list[str], source: Place) -> Task:
+    """The task with each column spelt as the input spells it. Rows keep the input's order within a group."""
+
+    def fitted(names: list[str] | None) -> list[str]:
+        return [reading.fit_name(name, columns, source.name) for name in names or ()]
+
+    changes: dict[str, Any] = {}
+    if hasattr(task, "template"):
+        changes["template"] = reading.fit_template(Template.parse(task.template), columns, source.name)
+    if hasattr(task, "by") and hasattr(task, "order_by"):
+        changes.update(by=fitted(task.by), order_by=[*fitted(task.order_by), POSITION])
+    if "images" in task.options:
+        changes["options"] = {**task.options, "images": [f"`{name}`" for name in fitted(task.options["images"])]}
+    return replace(task, **changes)
+
+
+def _flattened_fields(task: Task, recipes: Mapping[str, Recipe], columns: list[str]) -> list[str]:
+    (recipe,) = recipes.values()
+    if not isinstance(kind := column_type(recipe), types.StructType):
+        raise ConfigError("--flatten needs a --schema with fields, such as 'product string, happy boolean'.")
+    taken = [name.lower() for name in getattr(task, "by", columns)]
+    if clashes := [name for name in kind.names if name.lower() in taken]:
+        raise ConfigError(f"The input already has a column named {clashes[0]}. Rename that field of --schema.")
+    return list(kind.names)
+
+
+def _arranged(done: DataFrame, result: Result, *, is_flattened: bool) -> DataFrame:
+    if POSITION not in done.columns:  # groups, which go in the order of their keys
+        done = done.orderBy(*map(inputs.named, result.names), F.lit(""))
+        done = done.withColumn(POSITION, F.monotonically_increasing_id())
+    if is_flattened:
+        (name,) = result.columns
+        done = done.withColumnRenamed(name, "_spark_llm_fields").select("*", "_spark_llm_fields.*")
+    return done.drop("_spark_llm_fields")
+
+
+def _show_plan(df: DataFrame, recipes: Mapping[str, Recipe], target: Place) -> None:
+    (part,) = plan.parts_of(recipes, "")
+    rows = plan.keyed(df, [part])
+    distinct = plan.stacked(rows, [part], [*IDENTITY, "request"]).select(*IDENTITY).distinct().count()
+    print(
+        f"{counted(rows.count(), 'row')}, {distinct:,} distinct, would be written to {target.name}. The first prompts:"
     )
-
-
-def _own_arguments(verb: str, config: Config) -> dict[str, Any]:
-    """The verb's, other than its template and options."""
-    needed = {
-        "INPUT": config.input,
-        "OUTPUT": config.output,
-        "--prompt": config.prompt,
-        "--model": config.model or config.endpoint,
-    }
-    needed.update(
-        {"classify": {"--labels": config.labels}, "summarize": {"--instruction": config.instruction}}.get(verb, {})
-    )  # type: ignore[call-overload]
-    if missing := [name for name, value in needed.items() if not value]:
-        raise ConfigError(f"Missing {', '.join(missing)}. See spark-llm {verb} --help.")
-    if config.limit is not None and config.limit < 1:
-        raise ConfigError("--limit must be 1 or more.")
-    for name in ("agreement", "recall", "precision", "confidence"):
-        check_share(f"--{name}", getattr(config, name))
-    names = {
-        "classify": ("agreement", "confidence", "features"),
-        "filter": ("recall", "precision", "confidence", "features"),
-        "summarize": ("instruction", "chunk_tokens"),
-    }
-    own = {name: value for name in names.get(verb, ()) if (value := getattr(config, name)) is not None}
-    if verb == "classify":
-        own["labels"] = read_labels(config.labels)
-        text_recipe(config.prompt, {"choices": list(own["labels"])}, Defaults())
-    if verb == "embed":
-        checked(config.options, EmbedOptions)
-    return {**own, "output": config.column or _COLUMNS[verb]} if verb in _COLUMNS else own
-
-
-def _added_columns(column: str | None, recipe: TextRecipe, flatten: bool, kept: list[str]) -> list[str]:
-    added, taken = [column] if column else [], [name.lower() for name in kept]
-    if column and column.lower() in taken:
-        raise ConfigError(f"The input already has a column named {column}. Name the new one with --column.")
-    if flatten:
-        if not isinstance(kind := column_type(recipe), types.StructType):
-            raise ConfigError("--flatten needs a --schema with fields, such as 'product string, happy boolean'.")
-        if clashes := [name for name in kind.names if name.lower() in taken]:
-            raise ConfigError(f"The input already has a column named {clashes[0]}. Rename that field of --schema.")
-        return list(kind.names)
-    return added
-
-
-def _as_sent(verb: str, recipe: TextRecipe, own: dict[str, Any]) -> TextRecipe:
-    if verb == "classify":
-        from spark_llm.operators.classify import with_labels
-
-        return with_labels(recipe, own["labels"])
-    if verb == "filter":
-        from spark_llm.operators.filter import as_question
-
-        return as_question(recipe)
-    return recipe
-
-
-def _show_plan(requests: DataFrame, recipe: TextRecipe, target: Place) -> None:
-    assert recipe.template
-    part = plan.Part(0, recipe)
-    rows, distinct = requests.count(), plan.distinct_requests(requests, [part]).count()
-    print(f"{counted(rows, 'row')}, {distinct:,} distinct, would be written to {target.name}. The first prompts:")
-    for found in part.of(requests, "request").take(_PROMPTS_SHOWN):
+    for (request,) in rows.select(part.name("request")).take(_PROMPTS_SHOWN):
         try:
-            row = read_row(recipe, inputs.decode(found.request))
-            text = recipe.text(row.texts) if row else "(its fields are empty or --where rules it out, so it is skipped)"
+            text = part.recipe.shown(inputs.decode(request), Markers(()))
         except RowError as error:
-            text = f"(it fails with {error.kind}: {with_flags(str(error))})"
-        print("---", "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text[:2000]), sep="\n")
+            text = f"(it fails with {error.kind}: {with_flags(str(error), FLAGS)})"
+        text = "(its fields are empty or --where rules it out, so it is skipped)" if text is None else text
+        printable = (c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text[:_CHARACTERS_SHOWN])
+        print("---", "".join(printable), sep="\n")

@@ -68,7 +68,9 @@ def llm_for(spark: SparkSession, config: Config) -> Verbs:
         return manager_for(spark, config, config.model or "")
     if config.engine_args or config.command:
         raise ConfigError("--engine-arg and --command are for servers that this command starts, not for --endpoint.")
-    return Endpoint(config.endpoint, model=config.model, api_key=os.environ.get("SPARK_LLM_API_KEY"))
+    return Endpoint(
+        config.endpoint, model=config.model, api_key=os.environ.get("SPARK_LLM_API_KEY"), weights=config.weights
+    )
 
 
 def manager_for(spark: SparkSession, config: Config, model: str, waived: Sequence[str] = ()) -> ServerManager:

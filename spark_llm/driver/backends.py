@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import threading
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -27,6 +28,8 @@ from spark_llm.transport.messages import ServerInfo
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
 
+_describing = threading.Lock()
+
 
 @dataclass(frozen=True)
 class Defaults:
@@ -46,6 +49,8 @@ class Capacity:
     """Tasks that run at once, on all executors together."""
     sequences: int
     """Requests that one server works on at once."""
+    window: int
+    """Requests that one server is sent at once."""
 
 
 @dataclass(frozen=True)
@@ -56,8 +61,9 @@ class Deployment:
     capacity: Capacity
     info: ServerInfo
     """Its `identity` is what checkpoints know the model by."""
-    format_1_identity: Mapping[str, Any]
     engine_args: Mapping[str, Any] = field(default_factory=dict)
+    unverified_urls: tuple[str, ...] = ()
+    """Those of an Endpoint whose weights neither its server nor its user has named."""
 
 
 class Backend(Protocol):
@@ -88,7 +94,7 @@ class ManagedBackend:
 
     def defaults(self, spark: SparkSession | None = None) -> Defaults:
         fleet, domains = self._started(), self.lease.spec.engine_args.get("allowed_media_domains")
-        options = {"allowed_media_domains": [domains] if isinstance(domains, str) else domains}
+        options = {"allowed_media_domains": [domains] if isinstance(domains, str) else domains} if domains else {}
         ready = (status.info for status in fleet.heartbeats.statuses() if status.info.route)
         return Defaults(
             (fleet.profile or fleet.read_profile()).thinking, spark or self.spark, options, next(ready, None)
@@ -97,30 +103,26 @@ class ManagedBackend:
     def deployment(self, spark: SparkSession) -> Deployment:
         fleet, spec = self._started(), self.lease.spec
         ready = [status for status in fleet.refresh() if status.state == "ready"]
-        if len(executors := {status.info.identity: status.executor for status in ready}) > 1:
+        if len(executors := {status.info.loaded: status.executor for status in ready}) > 1:
             raise ConfigError(
                 f"The servers on executors {' and '.join(executors.values())} have loaded different files for "
                 f"{spec.model}. Make the files the same everywhere, then call stop() and start()."
             )
         # A running server says what it loaded. One that starts later will load the files as they are now.
         if ready:
-            info, old_identity, sequences = ready[0].info, ready[0].format_1_identity, ready[0].capacity
+            info, sequences = ready[0].info, ready[0].capacity
         else:
             profile, context = fleet.read_profile(), spec.engine_args.get("max_model_len")
-            info = ServerInfo(
-                spec.model, None, context if isinstance(context, int) else None, identity=profile.identity
-            )
-            old_identity, sequences = profile.format_1_identity, spec.engine_args.get("max_num_seqs")
+            info = profile.applied_to(ServerInfo(spec.model, None, context if isinstance(context, int) else None))
+            sequences = spec.engine_args.get("max_num_seqs")
         layout = fleet.current_layout()
         servers, slots = max(1, layout.executors), max(1, layout.slots)
         if fleet.cluster.can_resize:
             # A backlog of tasks is what makes the cluster grow.
             servers, slots = 2 * servers + 2, (2 * servers + 2) * max(1, slots // servers)
-        connector, capacity = (
-            SupervisorConnector(self.lease, info.identity),
-            Capacity(servers, slots, sequences or SEQUENCES),
-        )
-        return Deployment(connector, capacity, info, {"model": old_identity}, spec.engine_args)
+        sequences = sequences or SEQUENCES
+        capacity = Capacity(servers, slots, sequences, window=sequences + sequences // 2)
+        return Deployment(SupervisorConnector(self.lease, info.loaded), capacity, info, spec.engine_args)
 
     def monitor(self, *, fresh: bool = False) -> Monitor:
         if self.fleet and fresh:
@@ -166,30 +168,27 @@ class EndpointBackend:
 
     def deployment(self, spark: SparkSession) -> Deployment:
         info, limit = self._describe(spark, again=True), self.connector.max_concurrency
-        model = {"model": info.model or self.connector.addresses[0].url, "weights": info.weights}
-        capacity = Capacity(1, min(max(1, read_layout(spark, read_settings(spark)).slots), limit), limit)
-        return Deployment(self.connector, capacity, replace(info, identity=json.dumps(model)), model)
+        named, urls = self.connector.weights, tuple(sorted(address.url for address in self.connector.addresses))
+        # To name the weights after the model is to vouch for what the server says.
+        weights = named if named not in (None, info.model) else info.weights
+        identity = json.dumps({"model": info.model or self.connector.addresses[0].url, "weights": weights})
+        is_reported = info.weights and (info.version or info.weights != info.model)
+        capacity = Capacity(1, min(max(1, read_layout(spark, read_settings(spark)).slots), limit), limit, limit)
+        info = replace(info, identity=identity, commit=weights)
+        return Deployment(self.connector, capacity, info, unverified_urls=() if named or is_reported else urls)
 
     def monitor(self, *, fresh: bool = False) -> Monitor:
         return self._monitor or Monitor()
 
     def _describe(self, spark: SparkSession | None, again: bool) -> ServerInfo:
         """With `again`, it notices that the server has been given another model since it was last asked."""
-        import httpx
-
-        from spark_llm.engine import server_probe
-
-        connector, known = self.connector, self.connector.info
-        if known and again:
-            with suppress(httpx.HTTPError, ConfigError), server_probe.connect(connector.addresses[0]) as client:
-                known = known if server_probe.describe(client, connector.model).weights == known.weights else None
-        if known is None:
-            # The executors may reach a server that the driver cannot.
-            with suppress(httpx.HTTPError):
-                connector = replace(connector, info=server_probe.describe_any(connector.addresses, connector.model))
-        if spark is not None and self._monitor is None:
-            self._monitor = Monitor(spark)
-            connector = replace(connector, link=listener.open_link(read_settings(spark)))
-            listener.receive(connector.link, self._monitor.receive)
-        self.connector = connector
+        with _describing:  # two threads' first calls must end up with one link, and so with one quota
+            connector = self.connector
+            if connector.info is None or (again and not connector.serves_the_same()):
+                connector = connector.described()
+            if spark is not None and self._monitor is None:
+                self._monitor = Monitor(spark)
+                connector = replace(connector, link=listener.open_link(read_settings(spark)))
+                listener.receive(connector.link, self._monitor.receive)
+            self.connector = connector
         return connector.info or ServerInfo(connector.model or "")

@@ -7,10 +7,14 @@ import dataclasses
 import secrets
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
+
+import httpx
 
 from spark_llm.driver import tasks
+from spark_llm.engine import server_probe
 from spark_llm.errors import ConfigError, leaving_task
 from spark_llm.host.spec import Lease
 from spark_llm.supervisor.client import SupervisorClient, ensure
@@ -60,6 +64,24 @@ class EndpointConnector:
     max_concurrency: int
     info: ServerInfo | None = None
     link: DriverLink | None = None
+    weights: str | None = None
+    """The user's name for them."""
+
+    def described(self) -> EndpointConnector:
+        """With `info`, unless the servers cannot be reached from here. The executors may still reach them."""
+        with suppress(httpx.HTTPError):
+            info = server_probe.describe_any(self.addresses, self.model, may_differ=bool(self.weights))
+            return dataclasses.replace(self, info=info)
+        return self
+
+    def serves_the_same(self) -> bool:
+        """Whether `info` still holds, as far as the first server that answers can tell."""
+        for address in self.addresses:
+            with suppress(httpx.HTTPError, ConfigError), server_probe.connect(address) as client:
+                now, known = server_probe.describe(client, self.model), self.info
+                lasting = ("weights", "variant", "adapters", "max_model_len")
+                return all(getattr(now, name) == getattr(known, name) for name in lasting)
+        return True
 
     def leads_to(self, other: Connector) -> bool:
         return isinstance(other, EndpointConnector) and (other.addresses, other.model) == (self.addresses, self.model)
@@ -67,11 +89,12 @@ class EndpointConnector:
     @asynccontextmanager
     async def open(self, call: str = "") -> AsyncIterator[Transport]:
         from spark_llm.driver.endpoint_transport import EndpointTransport
-        from spark_llm.engine.server_probe import wait_for_description
 
-        info = self.info or await asyncio.to_thread(wait_for_description, self.addresses, self.model)
+        may_differ = bool(self.weights)
+        describe = partial(server_probe.wait_for_description, self.addresses, self.model, may_differ=may_differ)
+        info = self.info or await asyncio.to_thread(describe)
         info = dataclasses.replace(info, window=self.max_concurrency)
-        transport = EndpointTransport(self.addresses, info, self.link, call)
+        transport = EndpointTransport(self.addresses, info, self.link, call, may_differ=may_differ)
         try:
             yield transport
         finally:

@@ -11,6 +11,7 @@ from functools import partial
 
 from spark_llm.engine.batching import Batcher
 from spark_llm.engine.server_probe import serves_same_weights, trivial_request
+from spark_llm.errors import call_ended
 from spark_llm.stats import Counts
 from spark_llm.transport.balancer import Balancer
 from spark_llm.transport.driver_link import DriverLink, Grant, QuotaRequest
@@ -21,8 +22,9 @@ from spark_llm.transport.retries import Dispatcher
 
 
 class _BatchingBalancer(Balancer):
-    def __init__(self, addresses: Sequence[Address], info: ServerInfo) -> None:
-        super().__init__(addresses, trivial_request(info.model, info.route or CHAT), partial(serves_same_weights, info))
+    def __init__(self, addresses: Sequence[Address], info: ServerInfo, may_differ: bool) -> None:
+        check = None if may_differ else partial(serves_same_weights, info)
+        super().__init__(addresses, trivial_request(info.model, info.route or CHAT), check)
         self._batcher = Batcher(super().post, info)
 
     async def post(self, request: Request) -> Attempt:
@@ -32,7 +34,10 @@ class _BatchingBalancer(Balancer):
 class EndpointTransport:
     """A task's own dispatcher. The driver shares the endpoint's concurrency out between the tasks."""
 
-    def __init__(self, addresses: Sequence[Address], info: ServerInfo, link: DriverLink | None, call: str) -> None:
+    def __init__(
+        self, addresses: Sequence[Address], info: ServerInfo, link: DriverLink | None, call: str, *, may_differ: bool
+    ) -> None:
+        """`may_differ` says that the URLs may report different weights."""
         self.info = info
         self._link = link
         self._call = call
@@ -41,9 +46,11 @@ class EndpointTransport:
         self._grant = 0
         self._counts: Counter[str] = Counter()
         self._examples: dict[str, str] = {}
-        self._balancer = _BatchingBalancer(addresses, info)
+        self._balancer = _BatchingBalancer(addresses, info, may_differ)
         self._dispatcher = Dispatcher(self._balancer, Limiter(0), self._counts)
         self._open = 0
+        self._sending: set[asyncio.Task[object]] = set()
+        self._is_ended = False
         self._was_used = self._is_idle = self._is_closing = False
         self._news = asyncio.Event()
         self._talking = asyncio.create_task(self._talk_to_driver())
@@ -53,10 +60,19 @@ class EndpointTransport:
         self._was_used = True
         if self._is_idle:
             self._news.set()
+        sender = asyncio.current_task()
+        assert sender
+        self._sending.add(sender)
         try:
-            return await self._dispatcher.send(request)
+            if not self._is_ended:
+                return await self._dispatcher.send(request)
+        except asyncio.CancelledError:
+            if not self._is_ended:
+                raise
         finally:
             self._open -= 1
+            self._sending.discard(sender)
+        raise call_ended()
 
     def report(self, counts: dict[str, int], examples: dict[str, str]) -> None:
         self._counts.update(counts)
@@ -86,6 +102,10 @@ class EndpointTransport:
             if done:
                 return
             has_driver = answer is not None
+            if answer and self._call in answer.ended_calls and not self._is_ended:
+                self._is_ended = True
+                for sender in self._sending:
+                    sender.cancel()
             granted = answer.requests if answer else self._grant or self._most
             self._grant = 0 if is_idle else min(self._most, granted)
             limiter.resize(self._grant)

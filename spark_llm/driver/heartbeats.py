@@ -10,6 +10,8 @@ from spark_llm.driver.server_registry import Entry, Registry
 from spark_llm.stats import Counts
 from spark_llm.transport.driver_link import Instructions, ServerStatus
 
+_ENDED_CALLS_KEPT = 16
+
 
 class Heartbeats:
     def __init__(self, add_counts: Callable[[Counts, Counts | None], None]) -> None:
@@ -18,6 +20,7 @@ class Heartbeats:
         self._changed = threading.Condition()
         self._registry = Registry()
         self._round = self._log_lines = 0
+        self.ended_calls: list[str] = []
 
     def record(self, status: ServerStatus, round: int | None = None, *, is_beat: bool = False) -> None:
         """A status from a heartbeat, or one that a job brought back."""
@@ -37,7 +40,14 @@ class Heartbeats:
     def wait_for_news(self, round: int | None) -> Instructions:
         with self._changed:
             self._changed.wait_for(lambda: self.is_stopped or self._round != round, self._registry.interval)
-            return Instructions(self.is_stopped, self._round, self._log_lines)
+            return Instructions(self.is_stopped, self._round, self._log_lines, self.ended_calls)
+
+    def end_call(self, call: str) -> None:
+        """Has the call's tasks hand in what they have, and send no more."""
+        with self._changed:
+            self.ended_calls = [*self.ended_calls[-_ENDED_CALLS_KEPT:], call]
+            self._round += 1
+            self._changed.notify_all()
 
     def statuses(self) -> list[ServerStatus]:
         with self._changed:

@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -86,11 +86,32 @@ class Background:
         deadline = time.monotonic() + 5
         while not all(future.done() for future in self._futures) and time.monotonic() < deadline:
             with suppress(Exception):
-                if is_connect(self._spark):
-                    self._spark.interruptTag(self._tag)
-                else:
-                    self._spark.sparkContext.cancelJobsWithTag(self._tag)
+                _cancel(self._spark, self._tag)
             time.sleep(0.1)
+
+
+def _cancel(spark: SparkSession, tag: str) -> None:
+    if is_connect(spark):
+        spark.interruptTag(tag)
+    else:
+        spark.sparkContext.cancelJobsWithTag(tag)
+
+
+@contextmanager
+def cancelled_on_error(spark: SparkSession) -> Iterator[None]:
+    """A notebook's interrupt only ends the wait for a job. This ends the jobs that the block has started."""
+    tag = f"spark-llm-{secrets.token_hex(4)}"
+    with suppress(Exception):  # a platform may refuse tags
+        spark.addTag(tag) if is_connect(spark) else spark.sparkContext.addJobTag(tag)
+    try:
+        yield
+    except BaseException:
+        with suppress(Exception):
+            _cancel(spark, tag)
+        raise
+    finally:
+        with suppress(Exception):
+            spark.removeTag(tag) if is_connect(spark) else spark.sparkContext.removeJobTag(tag)
 
 
 def run_tasks(

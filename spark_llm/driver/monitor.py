@@ -6,6 +6,8 @@ import threading
 from functools import partial
 from typing import TYPE_CHECKING
 
+import msgspec
+
 from spark_llm.driver.error_rates import ErrorRates
 from spark_llm.driver.executors import stage_size
 from spark_llm.driver.heartbeats import Heartbeats
@@ -51,7 +53,7 @@ class Monitor:
         elif isinstance(message, QuotaRequest):
             self.add_counts(message.counts)
             self.progress.update()
-            return self._quota.grant(message)
+            return msgspec.structs.replace(self._quota.grant(message), ended_calls=self.heartbeats.ended_calls)
         elif isinstance(message, TaskEnd):
             return self.error_rates.of_stage(message)
         elif isinstance(message, Exchange):

@@ -33,7 +33,7 @@ _SETTLED = 5.0
 @dataclass(frozen=True)
 class Preflight:
     report: CheckReport
-    layout: Layout = Layout(0, 0, 0)  # noqa: RUF009 (frozen)
+    layout: Layout = Layout(0, 0, 0)
     surveys: tuple[tasks.Survey, ...] = ()
 
 

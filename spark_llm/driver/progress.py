@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -31,11 +31,16 @@ def _is_watched() -> bool:
     return sys.stderr.isatty() or hasattr(shell, "kernel")
 
 
+def _rows_by_server(statuses: list[ServerStatus]) -> dict[str, int]:
+    return {one.instance: one.counts.total.get("rows", 0) for one in statuses if one.state not in ("lost", "failed")}
+
+
 class _Meter:
     """One call's progress; or, without a total, that of the lazy UDFs that are running."""
 
-    def __init__(self, total: int | None) -> None:
+    def __init__(self, total: int | None, before: Mapping[str, int]) -> None:
         self.total = total
+        self._before = Counter(before)
         self.began_at = self._logged_at = time.monotonic()
         self.bar: Any = None
         if total and _is_watched():
@@ -43,7 +48,8 @@ class _Meter:
 
             self.bar = tqdm(total=total, unit="row", desc="spark_llm", dynamic_ncols=True, smoothing=0, miniters=0)
 
-    def show(self, done: Counter[str]) -> None:
+    def show(self, counts: Mapping[str, int]) -> None:
+        done = Counter(counts) - self._before
         rows, elapsed = done["rows"], max(time.monotonic() - self.began_at, 1e-3)
         errors = counted(sum(count for name, count in done.items() if name.startswith("error.")), "error")
         pace = f"{(done['prompt_tokens'] + done['completion_tokens']) / elapsed:,.0f} tokens/s, {errors}"
@@ -67,7 +73,7 @@ class Progress:
         self._updated_at = self._phase_at = self._rows_at = 0.0
         self._last: Counter[str] = Counter()
         self._calls: dict[str, _Meter] = {}
-        self._lazy: tuple[_Meter, Counter[str]] | None = None
+        self._lazy: _Meter | None = None
         self._phases = self._steps = ""
         self._said: set[str] = set()
         self._rows_by_server: dict[str, int] = {}
@@ -76,7 +82,7 @@ class Progress:
     def towards(self, total: int, call: str) -> Iterator[None]:
         """A call whose size is known, so that it has a time left."""
         with self._lock:
-            meter = self._calls[call] = _Meter(total)
+            meter = self._calls[call] = _Meter(total, self._counts.by_call.get(call, {}))
         is_done = False
         try:
             yield
@@ -86,10 +92,11 @@ class Progress:
                 self.update(now=True)
                 del self._calls[call]
                 if meter.bar is not None:
-                    meter.bar.update((total - meter.bar.n) * is_done)
+                    meter.bar.update(total - meter.bar.n if is_done else 0)
                     meter.bar.close()
 
-    def update(self, now: bool = False) -> None:
+    def update(self, now: bool = False, *, is_lazy: bool = True) -> None:
+        """Without `is_lazy`, the rows since the last update are known to be those of a call over a whole table."""
         if not (now or time.monotonic() - self._updated_at > 0.5):
             return
         with self._lock:
@@ -97,6 +104,10 @@ class Progress:
             counts, statuses = Counter(self._counts.total), self._statuses()
             self._report_phases(statuses)
             self._report_trouble(counts)
+            if not is_lazy:
+                self._last = counts
+                self._rows_by_server = _rows_by_server(statuses)
+                return
             self._report_rows(counts)
             if not any(status.tasks for status in statuses) and (now or self._updated_at - self._rows_at > _QUIET):
                 self._report_idle_servers(statuses)
@@ -133,15 +144,15 @@ class Progress:
 
     def _report_rows(self, counts: Counter[str]) -> None:
         for call, meter in self._calls.items():
-            meter.show(Counter(self._counts.by_call.get(call)))
+            meter.show(self._counts.by_call.get(call, {}))
         if self._calls or self._updated_at - self._rows_at > LOG_INTERVAL:
             self._lazy = None
         if counts["rows"] > self._last["rows"] and not self._calls:
-            self._lazy, self._rows_at = self._lazy or (_Meter(None), self._last), self._updated_at
-            self._lazy[0].show(counts - self._lazy[1])
+            self._lazy, self._rows_at = self._lazy or _Meter(None, self._last), self._updated_at
+            self._lazy.show(counts)
 
     def _report_idle_servers(self, statuses: list[ServerStatus]) -> None:
-        rows = {s.instance: s.counts.total.get("rows", 0) for s in statuses if s.state not in ("lost", "failed")}
+        rows = _rows_by_server(statuses)
         gains = [count - self._rows_by_server.get(name, 0) for name, count in rows.items()]
         self._rows_by_server = rows
         if not self._calls and sum(gains) >= _ROWS_WORTH_SPREADING and 0 in gains:

@@ -45,14 +45,72 @@ def set_local_properties(spark: Any, properties: Any) -> None:
     spark.sparkContext._jsc.sc().setLocalProperties(properties)
 
 
+def _file_system(spark: Any, path: str) -> tuple[Any, Any]:
+    """Hadoop's, and the path in its terms."""
+    place = spark._jvm.org.apache.hadoop.fs.Path(path)
+    return place.getFileSystem(spark._jsparkSession.sessionState().newHadoopConf()), place
+
+
 def delete(spark: Any, path: str, *, at_exit: bool = False) -> None:
-    """Through Hadoop. At exit it is the JVM that deletes, which it can still do after spark.stop()."""
-    folder = spark._jvm.org.apache.hadoop.fs.Path(path)
-    file_system = folder.getFileSystem(spark._jsparkSession.sessionState().newHadoopConf())
+    """At exit it is the JVM that deletes, which it can still do after spark.stop()."""
+    file_system, folder = _file_system(spark, path)
     if at_exit:
         file_system.deleteOnExit(folder)
     else:
         file_system.delete(folder, True)
+
+
+def exists(spark: Any, path: str) -> bool:
+    file_system, place = _file_system(spark, path)
+    return bool(file_system.exists(place))
+
+
+def names_in(spark: Any, path: str) -> list[str]:
+    """What is directly in a folder, in a few calls to the JVM however much that is. Empty if there is no folder."""
+    file_system, folder = _file_system(spark, path)
+    if not file_system.exists(folder):
+        return []
+    paths = spark._jvm.org.apache.hadoop.fs.FileUtil.stat2Paths(file_system.listStatus(folder))
+    listed = spark._jvm.scala.Predef.genericWrapArray(paths).mkString("\0")
+    return sorted(one.rpartition("/")[2] for one in listed.split("\0") if one)
+
+
+def read_small_file(spark: Any, path: str) -> str:
+    file_system, file = _file_system(spark, path)
+    stream = file_system.open(file)
+    try:
+        return bytes(spark._jvm.org.apache.hadoop.io.IOUtils.readFullyToByteArray(stream)).decode()
+    finally:
+        stream.close()
+
+
+def write_small_file(spark: Any, path: str, text: str) -> None:
+    file_system, file = _file_system(spark, path)
+    stream = file_system.create(file)
+    try:
+        stream.write(bytearray(text.encode()))
+    finally:
+        stream.close()
+
+
+def planned_rows(frame: Any) -> tuple[Any, Any]:
+    """The frame's RDD and schema, planned under the session's settings of this moment."""
+    planned = frame.localCheckpoint(eager=False)._jdf
+    rdd = planned.queryExecution().analyzed().rdd()
+    getattr(rdd, "checkpointData_$eq")(frame.sparkSession._jvm.scala.Option.empty())
+    rdd.unpersist(False)
+    return rdd, planned.schema()
+
+
+def plan_now(frame: Any) -> None:
+    """The frame's own `collect` then runs the plan of this moment's settings."""
+    frame._jdf.queryExecution().executedPlan()
+
+
+def as_frame(like: Any, rdd: Any, schema: Any) -> Any:
+    """It has no estimate of its size, which each join with a frame of ours would square."""
+    spark = like.sparkSession
+    return type(like)(spark._jsparkSession.internalCreateDataFrame(rdd, schema, False), spark)
 
 
 def persist_rows(frame: Any, level: Any, *, keep_lineage: bool) -> tuple[Any, Any]:
@@ -60,19 +118,14 @@ def persist_rows(frame: Any, level: Any, *, keep_lineage: bool) -> tuple[Any, An
 
     localCheckpoint makes such a copy. But it always cuts the lineage, and before Spark 4 it takes no storage level.
     """
-    spark, jvm = frame.sparkSession, frame.sparkSession._jvm
-    planned = frame.localCheckpoint(eager=False)
-    rows = planned._jdf.queryExecution().analyzed().rdd()
-    getattr(rows, "checkpointData_$eq")(jvm.scala.Option.empty())
-    rows.unpersist(False)
+    spark, (rows, schema) = frame.sparkSession, planned_rows(frame)
     # Java's serializer holds the last hundred rows while it reads or writes, which is gigabytes of images. For an
     # RDD that is tagged as holding bytes, Spark takes Kryo, which holds one.
-    rdd = rows.retag(jvm.java.lang.Class.forName("[B"))
+    rdd = rows.retag(spark._jvm.java.lang.Class.forName("[B"))
     rdd.persist(spark.sparkContext._getJavaStorageLevel(level))
     if not keep_lineage:
         rdd.localCheckpoint()
-    copy = spark._jsparkSession.internalCreateDataFrame(rdd, planned._jdf.schema(), False)
-    return type(planned)(copy, spark), rdd
+    return as_frame(frame, rdd, schema), rdd
 
 
 def running_plan(spark: Any, query: int) -> str | None:

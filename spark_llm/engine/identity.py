@@ -8,14 +8,15 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from spark_llm.engine.thinking import Thinking
 from spark_llm.host.facts import ModelFacts
-from spark_llm.host.model_files import content_hash, describe, loadable_files
+from spark_llm.host.model_files import content_hash, describe, loadable_files, module_folders
 from spark_llm.host.spec import ServerSpec
+from spark_llm.transport.messages import SIMULATED, ServerInfo
 
 # An option that is not known to be harmless counts. Taking one off or putting one on changes checkpoint keys.
 _SPEED_OR_SERVING = re.compile(
@@ -44,8 +45,14 @@ _SPEED_OR_SERVING = re.compile(
 class ModelProfile:
     identity: str
     thinking: Thinking
-    format_1_identity: str
-    """What the keys of checkpoint format 1 knew of the model."""
+    variant: str
+    commit: str | None
+
+    def applied_to(self, info: ServerInfo) -> ServerInfo:
+        """Its adapters' files are in the identity, which says more than their paths do."""
+        return replace(
+            info, identity=self.identity, variant=info.variant or self.variant, commit=self.commit, adapters=()
+        )
 
 
 def options_that_count(engine_args: Mapping[str, Any]) -> dict[str, Any]:
@@ -62,8 +69,10 @@ def profile(spec: ServerSpec, probed: ModelFacts | None) -> ModelProfile:
     model = probed or (ModelFacts(**describe(spec.model, None, None)) if is_folder else ModelFacts())
     described = [model.identity or spec.model, _with_paths_replaced(options_that_count(spec.engine_args), content_hash)]
     identity = hashlib.sha256(json.dumps(described, sort_keys=True, default=str).encode()).hexdigest()
-    known_to_format_1 = probed and (probed.format_1_identity or probed.identity)
-    return ModelProfile(identity, thinking_of(spec, model), known_to_format_1 or spec.model)
+    variant = SIMULATED if spec.is_simulated else model.modules_hash
+    return ModelProfile(
+        identity, thinking_of(spec, model), variant, model.identity and model.identity.rpartition("@")[2]
+    )
 
 
 def thinking_of(spec: ServerSpec, model: ModelFacts | None) -> Thinking:
@@ -80,7 +89,11 @@ def file_stamps(spec: ServerSpec) -> object:
     """Changes when a local file of the model, of an adapter or of another option does. It reads none of them."""
 
     def stamps(path: Path) -> object:
-        return [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in loadable_files(path)]
+        return [
+            (file.name, file.stat().st_size, file.stat().st_mtime_ns)
+            for folder in (path, *module_folders(path))
+            for file in loadable_files(folder)
+        ]
 
     return _with_paths_replaced([spec.model, options_that_count(spec.engine_args)], stamps)
 

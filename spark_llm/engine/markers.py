@@ -16,7 +16,7 @@ _BREAK = "\u200b"
 _BAR = "[|\uff5c]"
 _NAME = r"[^\s<>]{1,60}"
 # Those of the common families, since only vLLM tells us its own.
-_COMMON = "|".join(
+COMMON = "|".join(
     (
         rf"<{_BAR}{_NAME}>|<{_NAME}{_BAR}>|\[\|\w{{1,30}}\|\]",
         r"\[/?(?:INST|SYSTEM_PROMPT|AVAILABLE_TOOLS|TOOL_CALLS|TOOL_RESULTS)\]|<</?SYS>>|</?s>",
@@ -31,7 +31,7 @@ _OF_AN_ANSWER = ("<think>", "</think>", "<tool_call>", "</tool_call>")
 def of_model(rendered_chat: str, its_tokens: Iterable[str], special_tokens: Iterable[str]) -> tuple[str, ...]:
     """The markers that are not common ones, from a sample chat and from the tokenizer."""
     found = {*_IN_BRACKETS.findall(rendered_chat), *filter(_is_markup, its_tokens), *special_tokens}
-    return tuple(sorted(marker for marker in found if len(marker.strip()) > 1 and not re.search(_COMMON, marker)))
+    return tuple(sorted(marker for marker in found if len(marker.strip()) > 1 and not re.search(COMMON, marker)))
 
 
 def _is_markup(token: str) -> bool:
@@ -42,7 +42,7 @@ def _is_markup(token: str) -> bool:
 
 class Markers:
     def __init__(self, of_model: Collection[str]) -> None:
-        self._pattern = re.compile("|".join((_COMMON, *map(re.escape, of_model))))
+        self._pattern = re.compile("|".join((COMMON, *map(re.escape, of_model))))
 
     def escape(self, text: str) -> str:
         return self.escape_pieces([text])[0]

@@ -21,6 +21,7 @@ from spark_llm.transport.messages import (
     EMBEDDINGS,
     SCORE,
     TOKENIZE,
+    VARIANT_HEADER,
     Address,
     Reply,
     Request,
@@ -95,7 +96,13 @@ def describe(client: httpx.Client, model: str | None) -> ServerInfo:
         raise ConfigError(f"{problem}. {url} serves {', '.join(list(served)[:20])}: pass one as model=.")
     entry = served.get(model, {"owned_by": None})
     return ServerInfo(
-        model, version, entry.get("max_model_len"), weights=entry.get("root"), owner=entry.get("owned_by", "")
+        model,
+        version,
+        entry.get("max_model_len"),
+        weights=entry.get("root"),
+        variant=response.headers.get(VARIANT_HEADER, ""),
+        adapters=tuple((name, str(one.get("root"))) for name, one in served.items() if one.get("parent")),
+        owner=entry.get("owned_by", ""),
     )
 
 
@@ -158,7 +165,7 @@ def read_metrics(client: httpx.Client) -> dict[str, float]:
     return totals
 
 
-def describe_any(addresses: Sequence[Address], model: str | None) -> ServerInfo:
+def describe_any(addresses: Sequence[Address], model: str | None, *, may_differ: bool = False) -> ServerInfo:
     """Asks every server, so that a wrong key or model shows on any. Raises httpx's error if none is up."""
     info, failure = None, None
     for address in addresses:
@@ -166,7 +173,8 @@ def describe_any(addresses: Sequence[Address], model: str | None) -> ServerInfo:
             with connect(address) as client:
                 found = describe(client, info.model if info else model)
                 info = info or _with_route(client, address, found)
-                _check_weights(info, found, address)
+                if not may_differ:
+                    _check_weights(info, found, address)
         except httpx.HTTPError as error:
             if "CERTIFICATE_VERIFY_FAILED" in str(error):
                 raise ConfigError(f"{address.url}: {error}. Point SSL_CERT_FILE at its CA's file.") from None
@@ -201,18 +209,20 @@ def serves_same_weights(info: ServerInfo, address: Address) -> bool:
 
 
 def _check_weights(first: ServerInfo, other: ServerInfo, address: Address) -> None:
+    if first.variant != other.variant:
+        raise ConfigError(f"Of the URLs, only some are the simulated engine. Compare {address.url} with the others.")
     if first.weights and other.weights and first.weights.rstrip("/") != other.weights.rstrip("/"):
         raise ConfigError(
             f"The URLs serve different weights under the name {first.model!r}: {address.url} reports {other.weights}, "
-            f"and another reports {first.weights}. Give an Endpoint only URLs that serve one model."
+            f"and another reports {first.weights}. If those are the same files, say so with weights='a name for them'."
         )
 
 
-def wait_for_description(addresses: Sequence[Address], model: str | None) -> ServerInfo:
+def wait_for_description(addresses: Sequence[Address], model: str | None, *, may_differ: bool) -> ServerInfo:
     deadline = time.monotonic() + _FIRST_CONTACT
     while True:
         try:
-            return describe_any(addresses, model)
+            return describe_any(addresses, model, may_differ=may_differ)
         except httpx.HTTPError as error:
             if time.monotonic() > deadline:
                 urls = ", ".join(address.url for address in addresses)

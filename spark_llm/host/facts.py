@@ -56,7 +56,8 @@ class ModelFacts:
     weight_bytes: int | None = None
     download_bytes: int = 0
     identity: str | None = None
-    format_1_identity: str | None = None
+    modules_hash: str = ""
+    """Of a sentence model's subfolders, such as 1_Pooling."""
     chat_template: str = ""
     cache_folder: str | None = None
     is_sentence_model: bool = False

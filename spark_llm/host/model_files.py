@@ -46,7 +46,16 @@ def describe_config(path: Path) -> dict[str, Any]:
 
 
 def describe_folder(path: Path) -> dict[str, Any]:
-    return {**describe_config(path), "identity": content_hash(path), "format_1_identity": format_1_hash(path)}
+    modules = "".join(content_hash(folder)[:12] for folder in module_folders(path))
+    return {**describe_config(path), "identity": content_hash(path), "modules_hash": modules}
+
+
+def module_folders(path: Path) -> list[Path]:
+    """The subfolders that vLLM reads. Others may be a training run's checkpoints."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        names = [module["path"] for module in json.loads((path / "modules.json").read_text())]
+        return [path / name for name in names if name and (path / name).is_dir()]
+    return []
 
 
 def content_hash(path: Path) -> str:
@@ -74,19 +83,6 @@ def _tensor_middles(stream: IO[bytes]) -> list[int]:
         return sorted(8 + length + sum(one["data_offsets"]) // 2 for one in header.values() if "data_offsets" in one)
     except (ValueError, TypeError, AttributeError):
         return []
-
-
-def format_1_hash(path: Path) -> str:
-    """What the keys of checkpoint format 1 know of a folder. It must never change."""
-    files = files_in(path)
-    sizes = {file.name: file.stat().st_size for file in files}
-    digest = hashlib.sha256(json.dumps(sizes).encode())
-    for file in files:
-        with file.open("rb") as stream:
-            for offset in range(0, sizes[file.name], max(_SAMPLE, sizes[file.name] // 16)):
-                stream.seek(offset)
-                digest.update(stream.read(_SAMPLE if sizes[file.name] <= 16 * _SAMPLE else _SAMPLE // 16))
-    return digest.hexdigest()
 
 
 def describe_repository(name: str, revision: str | None, download_dir: str | None) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""One file for each verb. An operator turns the verb's arguments into recipes, and hands them to `table`.
+"""One file for each verb. A verb over a whole table is a Task, which its method, its command and `estimate` all use.
 
 Runs on the driver.
 """

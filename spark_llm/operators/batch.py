@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pandas as pd
@@ -11,41 +12,57 @@ from pyspark.sql import functions as F
 from pyspark.sql.pandas.functions import pandas_udf
 
 from spark_llm import limits
-from spark_llm.driver.backends import Backend
+from spark_llm.driver.backends import Defaults
 from spark_llm.errors import ConfigError
-from spark_llm.operators.arguments import Location, check_frame, open_runner
-from spark_llm.rows.options import BatchOptions, checked
+from spark_llm.operators.task import (
+    Task,
+)
+from spark_llm.rows.options import BatchOptions, names_of
+from spark_llm.rows.recipe import Recipe
 from spark_llm.rows.whole_requests import IS_TOO_LONG, Line, RequestRecipe, read_line
 from spark_llm.table.inputs import named
+from spark_llm.table.outcome import Result
+from spark_llm.table.runner import Runner
 
 _FIELDS = ("custom_id", "method", "url", "body")
 _RESULT = ("id", "custom_id", "response", "error")
+_KEPT = "kept "
 _LINE = "custom_id string, url string, body string, problem string, is_repeatable boolean"
 
 
-def batch(
-    backend: Backend, df: DataFrame, checkpoint: Location, interval: float, options: Mapping[str, Any]
-) -> DataFrame:
-    check_frame(df)
-    line, read = _line(df)
-    others = [name for name in df.columns if name not in read]
-    if clashes := [name for name in others if name.lower() in _RESULT]:
-        raise ConfigError(f"The result has a column {clashes[0]!r} of its own. Rename or drop the DataFrame's.")
-    given = checked({**backend.defaults(df.sparkSession).options, **options}, BatchOptions)
-    recipe = RequestRecipe({**given, "details": True}, None, ("seed",), (F.when(F.col("is_repeatable"), 0),))
+@dataclass(frozen=True, kw_only=True)
+class Batch(Task):
+    """Run the requests of INPUT, a file in OpenAI's batch format, and write their results to OUTPUT."""
 
-    kept = [f"c{at}" for at in range(len(others))]
-    lines = df.select(line, *map(named, others)).toDF("line", *kept)
-    with open_runner(df, backend, checkpoint, interval) as runner:
-        done = runner.answer(lines.select("line.*", *kept), {"answer": recipe})
+    verb = "batch"
+    option_names = names_of(BatchOptions)
 
-    name, status = F.substring(F.sha2(F.concat_ws(" ", "custom_id", "url", "body"), 256), 1, 32), F.col("answer.text")
-    response = F.struct(
-        status.cast("int").alias("status_code"), name.alias("request_id"), F.col("answer.value").alias("body")
-    )
-    error = F.col("answer.error").cast("struct<code: string, message: string>")
-    result = F.concat(F.lit("batch_req_"), name), "custom_id", F.when(status.isNotNull(), response), error
-    return done.select(*result, *kept).toDF(*_RESULT, *others)
+    def check(self) -> None:
+        """It has only options."""
+
+    def rows(self, df: DataFrame) -> DataFrame:
+        """The fields of a Line, and then the columns that pass through, under names that cannot clash with those."""
+        line, read = _line(df)
+        others = [name for name in df.columns if name not in read]
+        if clashes := [name for name in others if name.lower() in _RESULT]:
+            raise ConfigError(f"The result has a column {clashes[0]!r} of its own. Rename or drop the DataFrame's.")
+        kept = [_KEPT + name for name in others]
+        return df.select(line, *map(named, others)).toDF("line", *kept).select("line.*", *map(named, kept))
+
+    def recipes(self, df: DataFrame, defaults: Defaults) -> dict[str, Recipe]:
+        options: Any = {**defaults.options, **self.options}
+        return {"answer": RequestRecipe(options, None, ("seed",), (F.when(F.col("is_repeatable"), 0),))}
+
+    def run(self, runner: Runner, df: DataFrame, recipes: Mapping[str, Recipe]) -> Result:
+        result = runner.answer(df, recipes)
+        done, status = result.table(new={"answer": F.col("answer_0")}), F.col("answer.status")
+        name = F.substring(F.sha2(F.concat_ws(" ", "custom_id", "url", "body"), 256), 1, 32)
+        response = F.struct(status.alias("status_code"), name.alias("request_id"), F.col("answer.value").alias("body"))
+        error = F.col("answer.error").cast("struct<code: string, message: string>")
+        own = F.concat(F.lit("batch_req_"), name), "custom_id", F.when(status.isNotNull(), response), error
+        kept = [name for name in df.columns if name.startswith(_KEPT)]
+        shown = done.select(*own, *map(named, kept)).toDF(*_RESULT, *(name.removeprefix(_KEPT) for name in kept))
+        return replace(result, shown=shown)
 
 
 def _line(df: DataFrame) -> tuple[Column, list[str]]:

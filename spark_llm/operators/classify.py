@@ -2,109 +2,100 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-from pyspark.sql import Column, DataFrame, Row
-from pyspark.sql import functions as F
+from pyspark.sql import DataFrame
 
-from spark_llm.cascade import sample_sizes, thresholds
-from spark_llm.cascade.classifier import Array
-from spark_llm.driver.backends import Backend
+from spark_llm.cascade.targets import FAILED, UNDECIDED, Agreement, Rule, Sample
+from spark_llm.driver.backends import Defaults
 from spark_llm.errors import ConfigError
 from spark_llm.log import logger
-from spark_llm.operators.arguments import Location, check_frame, check_share, open_runner, refuse_options, text_recipe
-from spark_llm.rows.text_recipe import TextRecipe
-from spark_llm.table.cascade import ANSWER, GUESS, MARGIN, Cascade, every_row_answered
+from spark_llm.operators.labelling import Labelling
+from spark_llm.operators.task import (
+    argument,
+    check_new_column,
+    check_share,
+    output_argument,
+)
+from spark_llm.operators.text_recipes import parse_template, text_recipe
+from spark_llm.rows.options import LABELS, Flag, TextOptions, names_of, shown
+from spark_llm.rows.recipe import Recipe
 from spark_llm.table.fixed_texts import refuse_fields_in
+from spark_llm.table.outcome import Result
+from spark_llm.table.runner import Runner
 
 _LABELS_SHOWN = 30
-# If the two samples would be more of the table than this, there is too little left to gain.
-_MOST_SAMPLED = 0.6
 
 
-def classify(
-    backend: Backend,
-    df: DataFrame,
-    template: str,
-    labels: Sequence[str] | Mapping[str, str],
-    output: str,
-    agreement: float | None,
-    confidence: float,
-    features: Column | str | None,
-    checkpoint: Location,
-    interval: float,
-    options: Mapping[str, Any],
-) -> DataFrame:
-    check_frame(df, output)
-    refuse_options("classify", options, "choices", "schema")
-    check_share("agreement", agreement)
-    check_share("confidence", confidence, may_be_whole=False)
-    if isinstance(labels, str) or not isinstance(labels, Sequence | Mapping):
-        raise ConfigError("labels must be a list, or a dict from each label to its description.")
-    if features is not None and agreement is None:
-        raise ConfigError("features is for the classifier, which only agreement= turns on. Pass agreement=0.95.")
-    recipe = text_recipe(template, {**options, "choices": list(labels) or [""]}, backend.defaults(df.sparkSession))
-    for label, description in labels.items() if isinstance(labels, Mapping) else ():
-        refuse_fields_in(f"The description of {label!r}", description, df.columns)
-    recipe = with_labels(recipe, labels)
+@dataclass(frozen=True, kw_only=True)
+class Classify(Labelling):
+    """Add a column `label` to every row."""
 
-    with open_runner(df, backend, checkpoint, interval) as runner:
-        if agreement in (None, 1):
-            done = every_row_answered(runner, df, recipe)
-        else:
-            done = _within_agreement(Cascade(runner, df, recipe, features), 1 - (agreement or 0), 1 - confidence)
-    answer = F.col(ANSWER) if options.get("details") else F.col(ANSWER)["value"]
-    return done.withColumn(ANSWER, answer).withColumnRenamed(ANSWER, output)
+    verb = "classify"
+    option_names = names_of(TextOptions, but=("choices", "schema"))
 
-
-def with_labels(recipe: TextRecipe, labels: Sequence[str] | Mapping[str, str]) -> TextRecipe:
-    """They come before the row's text, so that the prefix cache holds them."""
-    described = labels if isinstance(labels, Mapping) else {}
-    lines = "".join(f"- {label}: {described[label]}\n" if described.get(label) else f"- {label}\n" for label in labels)
-    return recipe.between(f"Choose the label that fits best:\n{lines}\n", "\n\nAnswer with the label alone.")
-
-
-def _within_agreement(cascade: Cascade, error_rate: float, risk: float) -> DataFrame:
-    rows, tested = cascade.rows, sample_sizes.test_rows(cascade.rows, error_rate, risk)
-    if tested + sample_sizes.first_training_rows(rows) > _MOST_SAMPLED * rows:
-        logger.info("The table is too small for a classifier to save calls, so the model gets every row.")
-        return cascade.finish(None)[0]
-    cascade.train(partial(_share_sent, error_rate))
-    sample = cascade.test(tested).select(cascade.truth.alias("truth"), GUESS, MARGIN).collect()
-    wrong = [margin for truth, guess, margin in sample if truth != guess and margin is not None]
-    # The training rows have the model's own labels, so the others may use their share of the errors.
-    threshold = thresholds.keep_above(wrong, len(sample), error_rate / (1 - cascade.trained_on), risk)
-    done, decided = cascade.finish(F.col(MARGIN) > threshold if threshold < math.inf else None)
-    logger.info(
-        "%s",
-        f"The classifier decided {decided:,} of {rows:,} rows, which avoided {decided / rows:.0%} of the calls. With "
-        f"confidence {1 - risk:g}, at least {100 * (1 - error_rate):g}% of the rows have the model's label.",
+    labels: Sequence[str] | Mapping[str, str] = argument(
+        Flag(list, "Labels with commas between them, or a .txt or .json file of them.", "A,B")
     )
-    _report_labels(cascade, sample, threshold)
-    return done
+    output: str = output_argument("label")
+    agreement: float | None = argument(
+        Flag(float, "Spare calls, and still give this share of the rows the model's label.", "SHARE"), None
+    )
+
+    @property
+    def target(self) -> Agreement | None:
+        return None if self.agreement in (None, 1) else Agreement(self.agreement or 0, self.confidence)
+
+    def check(self) -> None:
+        super().check()
+        check_share("agreement", self.agreement)
+        are_labels, rule = LABELS
+        if not are_labels(list(self.labels) if isinstance(self.labels, Mapping) else self.labels):
+            raise ConfigError(f"labels must be {rule}, or a dict of their descriptions, not {shown(self.labels)}.")
+        if self.features is not None and self.agreement is None:
+            raise ConfigError("features is for the classifier, which only agreement= turns on. Pass agreement=0.95.")
+
+    def recipes(self, df: DataFrame, defaults: Defaults) -> dict[str, Recipe]:
+        """Lists the labels before the row's text, so that the prefix cache holds them."""
+        check_new_column(self.output, df.columns)
+        lines = []
+        for label in self.labels:
+            refuse_fields_in(f"The description of {label!r}", description := self._descriptions.get(label), df.columns)
+            lines.append(f"- {label}: {description}\n" if description else f"- {label}\n")
+        template = parse_template(self.template, self.options)
+        recipe = text_recipe(template, {**self.options, "choices": list(self.labels)}, defaults)
+        before = f"Choose the label that fits best:\n{''.join(lines)}\n"
+        return {self.output: recipe.between(before, "\n\nAnswer with the label alone.")}
+
+    def run(self, runner: Runner, df: DataFrame, recipes: Mapping[str, Recipe]) -> Result:
+        result, finding = self.labelled(runner, df, recipes)
+        if finding.sample and self.agreement:
+            promise = f"at least {100 * self.agreement:g}% of the rows have the model's label"
+            logger.info("With confidence %g, %s.", self.confidence, promise)
+            _report_labels(list(self.labels), finding.sample, finding.rule)
+        return result
+
+    @property
+    def about(self) -> dict[str, Any]:
+        return {**super().about, "options": {"descriptions": self._descriptions} if self._descriptions else {}}
+
+    @property
+    def _descriptions(self) -> dict[str, str]:
+        return dict(self.labels) if isinstance(self.labels, Mapping) else {}
 
 
-def _share_sent(error_rate: float, guesses: Array, margins: Array, labels: Array) -> float:
-    wrong, allowed = np.sort(margins[guesses != labels])[::-1], int(0.75 * error_rate * len(labels))
-    return float(np.mean(margins <= wrong[allowed])) if allowed < len(wrong) else 0.0
-
-
-def _report_labels(cascade: Cascade, sample: list[Row], threshold: float) -> None:
-    judged = [
-        (cascade.labels[truth], margin is not None and margin > threshold and guess != truth)
-        for truth, guess, margin in sample
-        if truth is not None
-    ]
-    seen, lost = Counter(label for label, _ in judged), Counter(label for label, is_lost in judged if is_lost)
+def _report_labels(labels: list[str], sample: Sample, rule: Rule) -> None:
+    decided, is_labelled = rule.decide(sample.guesses, sample.margins), sample.truths != FAILED
+    is_lost = is_labelled & (decided != UNDECIDED) & (decided != sample.truths)
+    seen, lost = (Counter(labels[truth] for truth in sample.truths[some]) for some in (is_labelled, is_lost))
     worst_first = sorted(seen, key=lambda label: (-lost[label] / seen[label], label))
-    listed = ", ".join(f"{label} {seen[label] - lost[label]}/{seen[label]}" for label in worst_first[:_LABELS_SHOWN])
-    logger.info("Agreement in the test sample, lowest first: %s%s.", listed, ", ..." * (len(seen) > _LABELS_SHOWN))
-    if unused := [label for label in cascade.labels if label not in seen]:
+    listed = [f"{label} {seen[label] - lost[label]}/{seen[label]}" for label in worst_first[:_LABELS_SHOWN]]
+    more = ", ..." if len(seen) > _LABELS_SHOWN else ""
+    logger.info("Agreement in the test sample, lowest first: %s%s.", ", ".join(listed), more)
+    if unused := [label for label in labels if label not in seen]:
         # One label for every row is more often a fault of the prompt or the model than a fact about the table.
         say = logger.warning if len(seen) == 1 else logger.info
         say("The model gave no row of the test sample these labels: %s.", ", ".join(unused[:_LABELS_SHOWN]))

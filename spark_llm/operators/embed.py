@@ -2,27 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass
 
 from pyspark.sql import DataFrame
 
-from spark_llm.driver.backends import Backend
-from spark_llm.operators.arguments import Location, check_frame, open_runner, parse_template
-from spark_llm.rows.options import EmbedOptions, checked
+from spark_llm.driver.backends import Defaults
+from spark_llm.operators.task import (
+    Task,
+    check_new_column,
+    output_argument,
+    template_argument,
+)
+from spark_llm.operators.text_recipes import parse_template
+from spark_llm.rows.options import EmbedOptions, names_of
 from spark_llm.rows.pooling import VectorRecipe
+from spark_llm.rows.recipe import Recipe
 
 
-def embed(
-    backend: Backend,
-    df: DataFrame,
-    template: str,
-    output: str,
-    checkpoint: Location,
-    interval: float,
-    options: Mapping[str, Any],
-) -> DataFrame:
-    check_frame(df, output)
-    recipe = VectorRecipe(checked(options, EmbedOptions), parse_template(template))
-    with open_runner(df, backend, checkpoint, interval) as runner:
-        return runner.answer(df, {output: recipe})
+@dataclass(frozen=True, kw_only=True)
+class Embed(Task):
+    """Add a column `embedding` to every row."""
+
+    verb = "embed"
+    option_names = names_of(EmbedOptions)
+
+    template: str = template_argument()
+    output: str = output_argument("embedding")
+
+    def check(self) -> None:
+        parse_template(self.template, self.options)
+
+    def recipes(self, df: DataFrame, defaults: Defaults) -> dict[str, Recipe]:
+        check_new_column(self.output, df.columns)
+        return {self.output: VectorRecipe(self.options, parse_template(self.template, self.options))}

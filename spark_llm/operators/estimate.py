@@ -1,15 +1,14 @@
-"""`estimate`: what `generate` or `embed` would cost. Spark counts over all rows, and one server tries a sample."""
+"""`estimate`: what a verb would cost. Spark counts over all rows, and one server tries a sample."""
 
 from __future__ import annotations
 
 import asyncio
-import time
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any
 
-import pandas as pd
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
@@ -17,14 +16,14 @@ from spark_llm.display import Table, duration
 from spark_llm.driver import jobs
 from spark_llm.driver.backends import Backend
 from spark_llm.driver.connectors import Connector
-from spark_llm.errors import RowError, leaving_task, unwrapping
-from spark_llm.operators.arguments import check_frame, parse_template, text_recipe
-from spark_llm.rows.answer import Answer
-from spark_llm.rows.options import EmbedOptions, checked
-from spark_llm.rows.pooling import VectorRecipe
+from spark_llm.errors import ConfigError, leaving_task
+from spark_llm.operators.catalog import TASKS
+from spark_llm.operators.task import Task, call_settings, check_frame
+from spark_llm.operators.with_columns import WithColumns
 from spark_llm.rows.recipe import Recipe
-from spark_llm.rows.text_recipe import TextRecipe
-from spark_llm.table import executor_copies, inputs, plan, session_settings
+from spark_llm.table import plan
+from spark_llm.table.runner import Requests, Runner
+from spark_llm.table.worker import trial
 from spark_llm.transport.messages import EMBEDDINGS
 
 _COUNTED = 1000
@@ -32,13 +31,15 @@ _SAMPLE_BYTES = 128 << 20
 _TRIED_AT_LEAST = 16
 _TRIED_SHARE = 0.02
 _WORTH_REORDERING = 0.1
-_MEASURES = ("prompt_tokens", "shared_tokens", "too_long", "blank", "completion_tokens", "seconds")
+_EXAMPLE_SHOWN = 2000
+_VERB_OF_ARGUMENT = {"labels": "classify", "instruction": "summarize", "recall": "filter", "precision": "filter"}
 
 
 @dataclass(frozen=True)
 class Estimate(Table):
     rows: int = 0
     requests: int = 0
+    """Those that would be sent, which leaves out what the checkpoint has."""
     duplicate_share: float = 0.0
     """Of the rows, those that repeat an earlier row's request."""
     prefix_share: float = 0.0
@@ -49,79 +50,120 @@ class Estimate(Table):
     """Duplicates count once."""
     seconds: float = 0.0
     advice: str | None = None
-    """How another order of the template's fields would spare the GPU."""
+    """Such as how another order of the template's fields would spare the GPU."""
+    stored_requests: int = 0
+    example: str | None = None
+    """One request, as the model will see it."""
 
     def _table(self) -> list[tuple[str, str]]:
-        return [
-            ("rows", f"{self.rows:,}"),
-            ("requests", f"{self.requests:,}"),
+        table = [("rows", f"{self.rows:,}"), ("requests", f"{self.requests:,}")]
+        if self.stored_requests:
+            table.append(("already in the checkpoint", f"{self.stored_requests:,}"))
+        table += [
             ("duplicates", f"{self.duplicate_share:.0%}"),
             ("shared prefixes", f"{self.prefix_share:.0%}"),
             ("prompt tokens", f"about {self.prompt_tokens:,}"),
             ("completion tokens", f"about {self.completion_tokens:,}"),
             ("rows too long", f"about {self.too_long_rows:,}"),
             ("time", f"roughly {duration(self.seconds)}"),
-            *([("advice", self.advice)] if self.advice else []),
         ]
+        if self.advice:
+            table.append(("advice", self.advice))
+        if self.example:
+            more = " ..." if self.example[_EXAMPLE_SHOWN:] else ""
+            table.append(("one request", repr(self.example[:_EXAMPLE_SHOWN]) + more))
+        return table
 
 
-@unwrapping()
-def estimate(backend: Backend, df: DataFrame, template: str, options: Mapping[str, Any]) -> Estimate:
+def estimate(
+    backend: Backend, df: DataFrame, template: Any, verb: str | None, checkpoint: object, arguments: Mapping[str, Any]
+) -> Estimate:
     check_frame(df)
-    spark = df.sparkSession
-    defaults, deployment = backend.defaults(spark), backend.deployment(spark)
-    route = deployment.info.route or jobs.run_tasks(spark, partial(_route, deployment.connector), 1, "estimate")[0][0]
-    options = {**options, "cache": False}  # a cached answer would take no time
-    recipe: Recipe
-    if route == EMBEDDINGS:
-        recipe = VectorRecipe(checked(options, EmbedOptions), parse_template(template))
-    else:
-        recipe = text_recipe(template, options, defaults)
-    part = plan.Part(0, recipe)
-    rows = plan.keyed(df, [part])
-    if "where" in recipe.options:
-        rows = rows.where(F.col(part.name("request")) != inputs.NO_VALUES)
-    total = rows.count()
-    if not total:
-        return Estimate()
-    with (
-        session_settings.tuned(spark, session_settings.for_planning(spark)),
-        executor_copies.kept(plan.distinct_requests(rows, [part])) as requests,
-    ):
-        count, size = requests.agg(F.count("*"), F.avg(F.octet_length("request"))).collect()[0]
-        prefixes = plan.with_blocks(requests).select(
-            F.explode(F.expr("transform(blocks, (block, i) -> xxhash64(slice(blocks, 1, i + 1)))")).alias("prefix")
-        )
-        blocks, distinct = prefixes.agg(F.count("*"), F.count_distinct("prefix")).collect()[0]
-        field, saving = _best_first_field(requests, recipe)
-        tried = int(min(max(_TRIED_AT_LEAST, _TRIED_SHARE * count), 4 * deployment.capacity.sequences))
-        # Keys are hashes, so the lowest are a random sample, and the same one each time.
-        sample = requests.orderBy(F.xxhash64("key", "draw")).limit(max(1, int(min(_COUNTED, _SAMPLE_BYTES / size))))
-        mean = _measured(sample.repartition(1), recipe, deployment.connector, tried).collect()[0]
+    task = _task(backend, df, template, verb, arguments)
+    rows, recipes = task.prepared(df, backend.defaults(df.sparkSession))
+    total, advice, examples = Counter[str](), [], []
+    with Runner(df.sparkSession, backend, call_settings(checkpoint), task.about) as runner:
+        priced = task.priced(runner, rows, recipes)
+        for requests in priced.requests:
+            total.update(rows=requests.rows, distinct=requests.count, stored=requests.count - requests.load.requests)
+            for part in requests.parts if requests.load.requests else ():
+                cost, own_advice, example = _of_part(runner, requests, part)
+                total.update(cost)
+                advice += [own_advice] if own_advice else []
+                examples += [example] if example else []
+    scale = 1 + priced.further_requests / max(1, total["requests"])
+    return Estimate(
+        rows=priced.rows,
+        requests=round(total["requests"] * scale),
+        duplicate_share=1 - total["distinct"] / total["rows"] if total["rows"] else 0.0,
+        prefix_share=total["shared_tokens"] / total["prompt_tokens"] if total["prompt_tokens"] else 0.0,
+        prompt_tokens=round(total["prompt_tokens"] * scale),
+        completion_tokens=round(total["completion_tokens"] * scale),
+        too_long_rows=round(total["too_long"]),
+        seconds=total["seconds"] * scale / runner.deployment.capacity.servers,
+        advice=" ".join(filter(None, [priced.advice, *advice])) or None,
+        stored_requests=total["stored"],
+        example=examples[0] if examples else None,
+    )
+
+
+def _task(backend: Backend, df: DataFrame, template: Any, verb: str | None, arguments: Mapping[str, Any]) -> Task:
+    if isinstance(template, Mapping) or verb == WithColumns.verb:
+        return WithColumns(columns=template, connector=backend.connector, options=arguments)
+    verb = verb or next((_VERB_OF_ARGUMENT[name] for name in arguments if name in _VERB_OF_ARGUMENT), None)
+    if verb is None:
+        deployment = backend.deployment(df.sparkSession)
+        ask = partial(_route, deployment.connector)
+        route = deployment.info.route or jobs.run_tasks(df.sparkSession, ask, 1, "estimate")[0][0]
+        verb = "embed" if route == EMBEDDINGS else "generate"
+    if verb not in TASKS:
+        raise ConfigError(f"verb must be one of {', '.join([*TASKS, WithColumns.verb])}, not {verb!r}.")
+    kind = TASKS[verb]
+    names = {one.name for one in fields(kind)} - {"options"}
+    own = {name: value for name, value in {**arguments, "template": template}.items() if name in names}
+    if "output" in names:
+        own.setdefault("output", "_spark_llm_answer")  # a column of the usual name is no obstacle to an estimate
+    if missing := [name for name in kind.required() if name not in own]:
+        raise ConfigError(f"An estimate for {verb} needs {missing[0]}=.")
+    not_priced = ("checkpoint_interval", "max_requests")
+    options: Any = {name: value for name, value in arguments.items() if name not in (*names, *not_priced)}
+    return kind(**own, options=options)
+
+
+def _of_part(runner: Runner, requests: Requests, part: plan.Part) -> tuple[dict[str, float], str | None, str | None]:
+    """What its unanswered requests would cost, any advice, and one of them."""
+    workspace, deployment = runner.workspace, runner.deployment
+    unanswered = requests.frame.where(f"part = {part.number} and request is not null")
+    load = plan.Load.of(*workspace.totals(unanswered, **plan.MEASURES))
+    if not (count := load.requests):
+        return {}, None, None
+    prefixes = unanswered.selectExpr(
+        "explode(transform(blocks, (block, i) -> xxhash64(slice(blocks, 1, i + 1)))) prefix"
+    )
+    blocks, distinct = prefixes.agg(F.count("*"), F.count_distinct("prefix")).collect()[0]
+    tried = int(min(max(_TRIED_AT_LEAST, _TRIED_SHARE * count), 4 * deployment.capacity.sequences))
+    # Keys are hashes, so the lowest are a random sample, and the same one each time.
+    sample = unanswered.orderBy(F.xxhash64("key", "draw")).select("request")
+    sample = sample.limit(max(1, int(min(_COUNTED, _SAMPLE_BYTES / load.mean_bytes)))).repartition(1)
+    uncached = replace(part.recipe, options={**part.recipe.options, "cache": False})  # a cached answer takes no time
+    mean = sample.mapInPandas(partial(trial.measure, uncached, deployment.connector, tried), trial.SCHEMA).collect()[0]
     own = mean.prompt_tokens - mean.shared_tokens
-    shared = mean.shared_tokens * (1 - 1 / count) + own * (1 - distinct / blocks)
+    cost = {name: count * mean[name] for name in ("prompt_tokens", "completion_tokens", "too_long", "seconds")}
+    cost["requests"] = count * (1 - mean.skipped)
+    cost["shared_tokens"] = mean.shared_tokens * (count - 1) + count * own * (1 - distinct / blocks)
+    field, saving = _best_first_field(unanswered, part.recipe)
     advice, spared = None, count * own * saving
-    if spared > _WORTH_REORDERING * count * mean.prompt_tokens:
+    if spared > _WORTH_REORDERING * cost["prompt_tokens"]:
         advice = (
             f"Put {{{field}}} ahead of the template's other fields. It is long and repeats, so the prefix cache would "
-            f"spare about {spared:,.0f} prompt tokens, {spared / count / mean.prompt_tokens:.0%} of them."
+            f"spare about {spared:,.0f} prompt tokens, {spared / cost['prompt_tokens']:.0%} of them."
         )
-    return Estimate(
-        rows=total,
-        requests=round(count * (1 - mean.blank)),
-        duplicate_share=1 - count / total,
-        prefix_share=shared / mean.prompt_tokens if mean.prompt_tokens else 0.0,
-        prompt_tokens=round(count * mean.prompt_tokens),
-        completion_tokens=round(count * mean.completion_tokens),
-        too_long_rows=round(count * mean.too_long),
-        seconds=count * mean.seconds / deployment.capacity.servers,
-        advice=advice,
-    )
+    return cost, advice, mean.example
 
 
 def _best_first_field(requests: DataFrame, recipe: Recipe) -> tuple[str, float]:
     """The field that would gain most at the front, and the share of the fields' text that would then be cached."""
-    if len(recipe.fields) < 2:
+    if len(recipe.fields) < 2 or recipe.template is None:
         return "", 0.0
     values = [F.get_json_object("request", f"$.v{index}") for index in range(len(recipe.fields))]
     measures = [
@@ -147,55 +189,3 @@ def _route(connector: Connector) -> tuple[str | None]:
 
     with leaving_task():
         return (asyncio.run(ask()),)
-
-
-def _measured(sample: DataFrame, recipe: Recipe, connector: Connector, tried: int) -> DataFrame:
-    def measure(batches: Iterator[pd.DataFrame]) -> Iterator[pd.DataFrame]:
-        rows = [inputs.decode(request) for batch in batches for request in batch["request"]]
-        with leaving_task():
-            yield pd.DataFrame([asyncio.run(_means(rows, recipe, connector, tried))], columns=_MEASURES, dtype=float)
-
-    return sample.mapInPandas(measure, ", ".join(f"{name} double" for name in _MEASURES))
-
-
-async def _means(rows: list[list[Any]], recipe: Recipe, connector: Connector, tried: int) -> list[float]:
-    """`_MEASURES`, each as a mean over the sample."""
-    async with connector.open() as transport:
-        answerer = recipe.answerer(transport)
-
-        async def cost(values: list[Any]) -> tuple[int, bool] | None:
-            try:
-                return await answerer.cost(values)
-            except RowError as error:
-                return 0, (await answerer.blame(error)).kind == "too_long"
-
-        costs = await asyncio.gather(*map(cost, rows))
-        usable = [values for values, one in zip(rows, costs, strict=True) if one and one[0]]
-        shared: float = await answerer.shared_tokens() if usable else 0
-        began, step, sample = time.monotonic(), recipe.rows_per_request, usable[:tried]
-
-        async def timed(group: list[list[Any]]) -> list[tuple[float, Answer]]:
-            return [(time.monotonic() - began, answer) for answer in await answerer.answer(group)]
-
-        groups = await asyncio.gather(*(timed(sample[at : at + step]) for at in range(0, len(sample), step)))
-        trials = [trial for group in groups for trial in group]
-        tokens = "prompt_tokens", "completion_tokens"
-        transport.report({name: sum(getattr(answer, name) or 0 for _, answer in trials) for name in tokens}, {})
-    share = len(usable) / len(rows)
-    output = sum(answer.completion_tokens or 0 for _, answer in trials) / max(1, len(trials))
-    # The last quarter runs on a server that is emptying, which a real job does only once.
-    ends = sorted(seconds for seconds, _ in trials)
-    busy = max(1, len(ends) * 3 // 4)
-    seconds = ends[busy - 1] / (len(ends) if len(ends) <= transport.info.window else busy) if ends else 0
-    prompt = sum(one[0] for one in costs if one) / len(rows)
-    if isinstance(recipe, TextRecipe) and recipe.scores_labels:
-        # Each step in the search for a label sends the prompt again, and finds it in the cache.
-        prompt, shared = prompt * max(1, output), shared + prompt / max(share, 1e-9) * max(0, output - 1)
-    return [
-        prompt,
-        min(prompt, shared * share),
-        sum(one[1] for one in costs if one) / len(rows),
-        costs.count(None) / len(rows),
-        output * share,
-        seconds * share,
-    ]

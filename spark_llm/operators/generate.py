@@ -2,25 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass
 
 from pyspark.sql import DataFrame
 
-from spark_llm.driver.backends import Backend
-from spark_llm.operators.arguments import Location, check_frame, open_runner, text_recipe
+from spark_llm.driver.backends import Defaults
+from spark_llm.operators.task import (
+    Task,
+    check_new_column,
+    output_argument,
+    template_argument,
+)
+from spark_llm.operators.text_recipes import check_together, parse_template, text_recipe
+from spark_llm.rows.options import TextOptions, names_of
+from spark_llm.rows.recipe import Recipe
 
 
-def generate(
-    backend: Backend,
-    df: DataFrame,
-    template: str,
-    output: str,
-    checkpoint: Location,
-    interval: float,
-    options: Mapping[str, Any],
-) -> DataFrame:
-    check_frame(df, output)
-    recipe = text_recipe(template, options, backend.defaults(df.sparkSession))
-    with open_runner(df, backend, checkpoint, interval) as runner:
-        return runner.answer(df, {output: recipe})
+@dataclass(frozen=True, kw_only=True)
+class Generate(Task):
+    """Add a column `answer` to every row of INPUT, and write the result to OUTPUT."""
+
+    verb = "generate"
+    option_names = names_of(TextOptions)
+
+    template: str = template_argument()
+    output: str = output_argument("answer")
+
+    def check(self) -> None:
+        parse_template(self.template, self.options)
+        check_together(self.options)
+
+    def recipes(self, df: DataFrame, defaults: Defaults) -> dict[str, Recipe]:
+        check_new_column(self.output, df.columns)
+        return {self.output: text_recipe(parse_template(self.template, self.options), self.options, defaults)}

@@ -3,39 +3,45 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import pandas as pd
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
-from pyspark.sql.pandas.functions import pandas_udf
 
-from spark_llm.display import counted
 from spark_llm.driver import jobs
-from spark_llm.driver.backends import Backend
+from spark_llm.driver.backends import Defaults
 from spark_llm.driver.connectors import Connector
-from spark_llm.errors import ConfigError, InferenceError, RowError, first_line, leaving_task, without_quotation
-from spark_llm.log import logger
-from spark_llm.operators.arguments import (
-    Location,
-    check_frame,
-    open_runner,
-    parse_template,
-    refuse_options,
-    text_recipe,
+from spark_llm.errors import ROW_ERROR_KINDS, ConfigError, InferenceError, leaving_task
+from spark_llm.operators.task import (
+    Priced,
+    Task,
+    argument,
+    check_new_column,
+    output_argument,
+    template_argument,
 )
-from spark_llm.rows.answerer import check_size, row_failure
-from spark_llm.rows.summary_parts import PartRecipe, SummaryRecipe
-from spark_llm.rows.template import Template, as_text, filled
-from spark_llm.rows.text_answerer import USUAL_TOKENS
-from spark_llm.rows.text_recipe import TextRecipe
-from spark_llm.stats import ErrorRate
-from spark_llm.table import chunks, inputs, plan, session_settings
-from spark_llm.table.columns import column_type
+from spark_llm.operators.text_recipes import check_together, parse_template, text_recipe
+from spark_llm.rows.options import (
+    OPTIONS,
+    Flag,
+    TextOptions,
+    is_column,
+    names_of,
+)
+from spark_llm.rows.recipe import Recipe
+from spark_llm.rows.template import Template
+from spark_llm.rows.text.generation import USUAL_TOKENS
+from spark_llm.rows.text.summary_parts import PartRecipe, SummaryRecipe
+from spark_llm.stats import row_failure
+from spark_llm.table import chunks, columns, groups, inputs, plan, session_settings
 from spark_llm.table.fixed_texts import refuse_fields_in
-from spark_llm.table.runner import Runner
+from spark_llm.table.outcome import Outcome, Result
+from spark_llm.table.runner import Checksum, Runner, Tally
 
 Columns = Column | str | Sequence[Column | str] | None
 
@@ -46,130 +52,204 @@ _OF_ANSWERS = (
 )
 _CONTEXT_IF_UNKNOWN = 8192
 _LEAST_CHUNK_TOKENS = 24
-_MOST_LEVELS = 40
+_MUST_SHRINK_TO = 0.75
 
 
-def summarize(
-    backend: Backend,
-    df: DataFrame,
-    template: str,
-    instruction: str,
-    by: Columns,
-    output: str,
-    order_by: Columns,
-    chunk_tokens: int | None,
-    checkpoint: Location,
-    interval: float,
-    options: Mapping[str, Any],
-) -> DataFrame:
-    check_frame(df)
-    refuse_options("summarize", options, "images", "truncate")
-    if not isinstance(instruction, str) or not instruction.strip():
-        raise ConfigError("instruction must say what to do with the texts, such as 'List the main complaints.'")
-    if chunk_tokens is not None and (type(chunk_tokens) is not int or chunk_tokens < _LEAST_CHUNK_TOKENS):
-        raise ConfigError(f"chunk_tokens must be a whole number, {_LEAST_CHUNK_TOKENS} or more, not {chunk_tokens!r}.")
-    given = text_recipe(template, options, backend.defaults(df.sparkSession))
-    if given.per_row:
-        raise ConfigError(f"{given.per_row[0]} cannot be a Column here, since a request holds many rows.")
-    grouping = _listed(df, by, "by")
-    rows, keys = _texts(df, given, grouping, _listed(df, order_by, "order_by")), df.select(*grouping).columns
-    check_frame(df.select(*grouping), output)
-    refuse_fields_in("instruction", instruction, df.columns)
-    plain = {**given.options, "details": True, "max_error_rate": 1}
-    plain.pop("where", None)
-    final = SummaryRecipe(**{**vars(given), "template": parse_template("{prompt}"), "options": plain})
+@dataclass(frozen=True, kw_only=True)
+class Summarize(Task):
+    """Write one `summary` for each group of rows."""
 
-    with open_runner(df, backend, checkpoint, interval) as runner:
-        budget = _chunk_tokens(runner, df, final, instruction, chunk_tokens)
-        rows = runner.keep(rows)
-        refused = rows.where("error is not null")
-        if counts := {kind: count for kind, count in refused.groupBy("error.kind").count().collect()}:  # noqa: C416
-            if given.options.get("on_error") == "raise":
-                raise row_failure(*refused.select("error").collect()[0][0])
-            runner.add_counts({"rows": sum(counts.values()), **{f"error.{kind}": n for kind, n in counts.items()}})
-        incomplete = refused.groupBy("group").agg(F.min("error").alias("error"))
-        texts = rows.where("text is not null").join(incomplete, "group", "left_anti")
-        answers = _answers(runner, texts, instruction, budget, final, incomplete)
-        groups = rows.select("group", "keys").dropDuplicates(["group"])
-        done = runner.detached(groups.join(answers, "group", "left"))
-        error = F.concat_ws(": ", "answer.error.kind", "answer.error.message")
-        count, failed, example = done.agg(F.count("answer"), F.count("answer.error"), F.max(error)).collect()[0]
-        ErrorRate(given.options.get("max_error_rate"), count, failed, example or "").check()
-        if failed:
-            logger.warning(
-                "There is no summary for %s. One failed with %s", counted(failed, "group"), without_quotation(example)
+    verb = "summarize"
+    option_names = names_of(TextOptions, but=("images", "truncate"))
+
+    template: str = template_argument()
+    instruction: str = argument(Flag(str, "What to do with each group's texts.", "TEXT"))
+    by: Columns = argument(Flag(list, "The columns that make a group. Default: one group.", "A,B"), None)
+    output: str = output_argument("summary")
+    order_by: Columns = argument(Flag(list, "The order within a group. Default: the input's.", "A,B"), None)
+    chunk_tokens: int | None = argument(Flag(int, "The most text in one request. Default: what fits.", "N"), None)
+
+    def check(self) -> None:
+        parse_template(self.template, self.options)
+        check_together(self.options)
+        if not isinstance(self.instruction, str) or not self.instruction.strip():
+            raise ConfigError("instruction must say what to do with the texts, such as 'List the main complaints.'")
+        tokens = self.chunk_tokens
+        if tokens is not None and (type(tokens) is not int or tokens < _LEAST_CHUNK_TOKENS):
+            raise ConfigError(f"chunk_tokens must be a whole number, {_LEAST_CHUNK_TOKENS} or more, not {tokens!r}.")
+        for name, value in self.options.items():
+            if OPTIONS[name].per_row and is_column(value):
+                raise ConfigError(f"{name} cannot be a Column here, since a request holds many rows.")
+
+    def recipes(self, df: DataFrame, defaults: Defaults) -> dict[str, Recipe]:
+        """The recipe of a row's text. Those of the requests follow from it."""
+        refuse_fields_in("instruction", self.instruction, df.columns)
+        _listed(df, self.order_by, "order_by")
+        check_new_column(self.output, df.select(*_listed(df, self.by, "by")).columns)
+        return {self.output: text_recipe(parse_template(self.template, self.options), self.options, defaults)}
+
+    def run(self, runner: Runner, df: DataFrame, recipes: Mapping[str, Recipe]) -> Result:
+        tree = _Tree(self, runner, df, recipes[self.output])
+        texts, failures, wholes = tree.texts, [tree.refused], []
+        level = tree.level(texts, None)
+        while level.part_count:
+            wholes.append(level.wholes)
+            answered = runner.workspace.keep(tree.answered(level.parts, tree.for_parts(level.wording)))
+            failures.append(answered.where("answer.error is not null").selectExpr("group", "answer.error"))
+            level = tree.level(
+                tree.without(failures[-1], answered.selectExpr("group", "order", "answer.value as text")), level
             )
-    answer = F.col("answer" if given.options.get("details") else "answer.value")
-    return done.select(*(F.col(f"keys.k{at}") for at in range(len(keys))), answer).toDF(*keys, output)
+        return tree.finish(tree.answered(plan.union([*wholes, level.wholes]), tree.final), plan.union(failures))
+
+    def priced(self, runner: Runner, df: DataFrame, recipes: Mapping[str, Recipe]) -> Priced:
+        tree = _Tree(self, runner, df, recipes[self.output])
+        level = tree.level(tree.texts, None)
+        stages = (level.wholes, tree.final), (level.parts, tree.for_parts(level.wording))
+        requests = [runner.requests(runner.read(prompts, {"answer": recipe})) for prompts, recipe in stages]
+        # A group with a new part needs a new answer, and each level has at most a third of the chunks of the last.
+        new_parts = requests[1].load.requests
+        return Priced(tree.seen.rows, requests, min(new_parts, level.split_groups) + math.floor(new_parts / 6))
+
+    @property
+    def about(self) -> dict[str, Any]:
+        return {"verb": self.verb, "template": self.template, "options": {"instruction": self.instruction}}
 
 
-def _listed(df: DataFrame, columns: Columns, argument: str) -> list[Column]:
-    given = [] if columns is None else list(columns) if isinstance(columns, list | tuple) else [columns]
-    listed = [inputs.column_of(df, one, argument) for one in given]
-    try:
-        df.select(*listed).schema  # noqa: B018 (Connect checks a plan only when asked about it)
-    except Exception as error:
-        raise ConfigError(f"{argument} takes columns or their names, without desc(): {first_line(error)}") from None
+def _listed(df: DataFrame, given: Columns, argument: str) -> list[Column]:
+    each = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+    listed = [inputs.column_of(df, one, argument) for one in each]
+    for column in listed:
+        inputs.check_resolves(df, column, f"{argument} takes columns or their names, without desc(). It has one")
     return listed
 
 
-def _texts(df: DataFrame, recipe: TextRecipe, by: list[Column], order_by: list[Column]) -> DataFrame:
-    """Each row's `group`, `keys`, `order` and `text`."""
-    plan.keyed(df, [plan.Part(0, recipe)])  # names a missing column
-    assert recipe.template
-    template, null_as, fields = recipe.template, recipe.options.get("null_as"), plan.field_columns(df, recipe)
-
-    def render(batches: Iterator[pd.Series]) -> Iterator[pd.DataFrame]:
-        for batch in batches:
-            rendered = [_rendered(template, row, null_as) for row in batch]
-            yield pd.DataFrame(rendered, columns=["text", "kind", "message"], dtype=object)
-
-    udf = pandas_udf(render, "text string, kind string, message string").asNondeterministic()  # type: ignore[call-overload]
-    row = udf(inputs.request(recipe, fields, ()))
-    keys, order = (
-        F.struct(*(one.alias(f"k{at}") for at, one in enumerate([*columns, F.lit(0)]))) for columns in (by, order_by)
-    )
-    group = F.sha2(inputs.to_json([keys.alias("keys")]), 256)
-    rows = df.select(group.alias("group"), keys.alias("keys"), order.alias("order"), row.alias("row"))
-    error = F.when(F.col("row.kind").isNotNull(), F.struct("row.kind", "row.message"))
-    return rows.select("group", "keys", "order", "row.text", error.alias("error"))
+@dataclass(frozen=True)
+class _Level:
+    wholes: DataFrame
+    """The `group`, `order` and `prompt` of each group that fits one chunk."""
+    parts: DataFrame
+    """The same for each chunk of the other groups."""
+    wording: str
+    part_count: int
+    part_bytes: int
+    split_groups: int
 
 
-def _rendered(template: Template, request: str, null_as: str | None) -> tuple[str | None, str | None, str | None]:
-    """The row's text, or the kind and the message of its error."""
-    try:
-        if not (values := inputs.decode(request)) or (given := filled(values, template.fields, null_as)) is None:
-            return None, None, None
-        texts = [as_text(value) for value in given]
-        check_size(template.size(texts))
-    except RowError as error:
-        return None, error.kind, str(error)
-    return template.render(texts), None, None
+class _Tree:
+    """One call's groups, on their way to one chunk each."""
 
-
-def _chunk_tokens(runner: Runner, df: DataFrame, recipe: TextRecipe, instruction: str, given: int | None) -> int:
-    """A change here cuts other chunks, and so has every stored summary paid for again."""
-    measure = partial(_measure, runner.deployment.connector, recipe, _OF_ANSWERS + instruction)
-    context, fixed = jobs.run_tasks(df.sparkSession, measure, 1, "measure the instruction")[0]
-    answer = recipe.options.get("max_tokens") or min(USUAL_TOKENS, (context or _CONTEXT_IF_UNKNOWN) // 8)
-    room = (context or _CONTEXT_IF_UNKNOWN) - fixed - answer - 8
-    budget: int = given if given and not context else min(room, given or room)
-    if budget < _LEAST_CHUNK_TOKENS or not fixed:
-        raise ConfigError(
-            f"The instruction and an answer of {answer:,} tokens leave no room for text in a context of "
-            f"{context or _CONTEXT_IF_UNKNOWN:,}. Lower max_tokens, or raise max_model_len or chunk_tokens."
+    def __init__(self, task: Summarize, runner: Runner, df: DataFrame, recipe: Recipe) -> None:
+        self._task, self._runner, self._workspace = task, runner, runner.workspace
+        options = {name: value for name, value in recipe.options.items() if name != "where"}
+        fields: dict[str, Any] = {**vars(recipe), "options": {**options, "details": True}}
+        self.final = SummaryRecipe(**{**fields, "template": Template.parse("{prompt}")})
+        self._budget = self._chunk_tokens()
+        by = _listed(df, task.by, "by")
+        self._names = df.select(*by).columns
+        texts = groups.texts(df, recipe, by, _listed(df, task.order_by, "order_by"))
+        self._rows = self._workspace.keep_input(groups.with_group(texts))
+        kinds = ", ".join(f"count_if(error.kind = '{kind}')" for kind in ROW_ERROR_KINDS)
+        found = self._workspace.totals(
+            self._rows,
+            rows="count(*)",
+            hashes="sum(hash)",
+            size="sum(coalesce(octet_length(text), 0) + 100)",
+            kinds=f"array({kinds})",
+            example="min(error)",
         )
-    return budget
+        if found.example and task.options.get("on_error") == "raise":
+            raise row_failure(*found.example)
+        self._size, self.seen = found.size or 0, Checksum(found.rows, found.hashes or 0)
+        self._counts = Counter(
+            {f"error.{kind}": count for kind, count in zip(ROW_ERROR_KINDS, found.kinds, strict=True)}
+        )
+        self._refused_rows = self._counts["rows"] = self._counts.total()
+        self.refused = self._rows.where("error is not null").select("group", "error")
+        self._workspace.fit_to(self._size, runner.deployment.capacity.slots)
+        self.texts = self._rows.where("text is not null").select("group", "order", "text")
+        if self._refused_rows:
+            self.texts = self.without(self.refused, self.texts)
+
+    def without(self, failures: DataFrame, texts: DataFrame) -> DataFrame:
+        """A group that lacks a part gets no answer, so nothing more is paid for it."""
+        return texts.join(failures.hint("merge"), "group", "left_anti")
+
+    def level(self, texts: DataFrame, below: _Level | None) -> _Level:
+        workspace = self._workspace
+        segments = chunks.segments(texts, self._budget)
+        settings = session_settings.for_requests(min(self._size, chunks.segment_bytes(self._budget)) / 64, 1)
+        with session_settings.tuned(workspace.spark, settings):
+            packed = workspace.keep(chunks.chunks(segments, self._budget, self._runner.deployment.connector))
+            count, size, split = workspace.totals(
+                packed.where("not is_whole"),
+                count="count(*)",
+                size="coalesce(sum(octet_length(text)), 0)",
+                split="approx_count_distinct(group, 0.02)",
+            )
+        if below and count >= below.part_count and size > _MUST_SHRINK_TO * below.part_bytes:
+            raise InferenceError(
+                f"The partial answers do not get shorter: those for {below.part_count:,} chunks fill {count:,} chunks. "
+                "Ask for a short answer in the instruction, or raise chunk_tokens."
+            )
+
+        def prompts(some: str, wording: str) -> DataFrame:
+            return packed.where(some).select("group", "order", F.concat("text", F.lit(wording)).alias("prompt"))
+
+        for_wholes = (_OF_ANSWERS if below else "\n\n") + self._task.instruction
+        for_parts = (_OF_ANSWERS if below else _OF_A_PART) + self._task.instruction
+        return _Level(
+            prompts("is_whole", for_wholes), prompts("not is_whole", for_parts), for_parts, count, size, split
+        )
+
+    def for_parts(self, wording: str) -> PartRecipe:
+        """The user's limit and shape are those of the final answer alone."""
+        options = {name: value for name, value in self.final.options.items() if name not in ("choices", "max_tokens")}
+        fields: dict[str, Any] = {**vars(self.final), "schema": None, "options": options}
+        return PartRecipe(**fields, chunk_tokens=self._budget, wording=wording)
+
+    def answered(self, prompts: DataFrame, recipe: Recipe) -> DataFrame:
+        """Each chunk's `group`, `order` and `answer`."""
+        runner = self._runner
+        rows = runner.read(prompts, {"answer": recipe})
+        runner.resolve(requests := runner.requests(rows))
+        self._counts["rows"] += requests.rows
+        return runner.stage(rows, requests).select("group", "order", "answer")
+
+    def finish(self, answers: DataFrame, failures: DataFrame) -> Result:
+        failed = columns.empty_details(self.final).withField("error", F.min("error"))
+        failures = failures.groupBy("group").agg(failed.alias("answer"))
+        answers = answers.select("group", "answer").unionByName(failures)
+        aggregates = "first(keys) as keys", "count(*) as weight", "sum(hash) as hash", "count(text) > 0 as has_text"
+        each = self._rows.groupBy("group").agg(*map(F.expr, aggregates))
+        keys = [f"keys.k{at} as c{at}" for at in range(len(self._names))]
+        done = each.join(answers.hint("merge"), "group", "left")
+        done = done.selectExpr(
+            *keys, "answer as answer_0", "weight", "hash", "has_text and answer is null as is_missing"
+        )
+        return self._runner.finish(done, self._names, {self._task.output: self._task.options}, self.seen, self._tally)
+
+    def _tally(self, outcomes: Sequence[Outcome]) -> Tally:
+        """A request counts as a row, and so does a row that failed before it became one."""
+        counts = outcomes[0].counts.copy()
+        del counts["rows"], counts["skipped"]
+        return Tally(counts | self._counts, self._refused_rows)
+
+    def _chunk_tokens(self) -> int:
+        """A change here cuts other chunks, and so has every stored summary paid for again."""
+        measure = partial(_measure, self._runner.deployment.connector, self.final, _OF_ANSWERS + self._task.instruction)
+        context, fixed = jobs.run_tasks(self._workspace.spark, measure, 1, "measure the instruction")[0]
+        answer = self.final.options.get("max_tokens") or min(USUAL_TOKENS, (context or _CONTEXT_IF_UNKNOWN) // 8)
+        room, given = (context or _CONTEXT_IF_UNKNOWN) - fixed - answer - 8, self._task.chunk_tokens
+        budget: int = given if given and not context else min(room, given or room)
+        if budget < _LEAST_CHUNK_TOKENS or not fixed:
+            raise ConfigError(
+                f"The instruction and an answer of {answer:,} tokens leave no room for text in a context of "
+                f"{context or _CONTEXT_IF_UNKNOWN:,}. Lower max_tokens, or raise max_model_len or chunk_tokens."
+            )
+        return budget
 
 
-def _for_parts(final: TextRecipe, budget: int, wording: str) -> PartRecipe:
-    """The user's limit and shape are those of the final answer alone."""
-    options = {name: value for name, value in final.options.items() if name not in ("choices", "max_tokens")}
-    fields: dict[str, Any] = {**vars(final), "schema": None, "options": options}
-    return PartRecipe(**fields, chunk_tokens=budget, wording=wording)
-
-
-def _measure(connector: Connector, recipe: TextRecipe, wording: str) -> tuple[int | None, int]:
+def _measure(connector: Connector, recipe: Recipe, wording: str) -> tuple[int | None, int]:
     """The context, and the tokens of a prompt without any text: 0 if even that is too long."""
 
     async def ask() -> tuple[int | None, int]:
@@ -178,35 +258,3 @@ def _measure(connector: Connector, recipe: TextRecipe, wording: str) -> tuple[in
 
     with leaving_task():
         return asyncio.run(ask())
-
-
-def _answers(
-    runner: Runner, texts: DataFrame, instruction: str, budget: int, final: TextRecipe, incomplete: DataFrame
-) -> DataFrame:
-    """Each `group` with its `answer`, which is the error of a part if one failed."""
-    whole, failures, spark = [], [incomplete], texts.sparkSession
-    for level in range(_MOST_LEVELS):
-        segments = runner.keep(chunks.segments(texts, budget))
-        largest = segments.agg(F.max(F.octet_length(F.array_join("texts", "")))).collect()[0][0] or 1
-        with session_settings.tuned(spark, session_settings.for_requests(largest / 64, 1)):
-            packed = runner.keep(chunks.chunks(segments, budget, runner.deployment.connector))
-            parts = packed.where(~F.col("is_whole")).count()
-        whole.append(_prompts(packed.where("is_whole"), (_OF_ANSWERS if level else "\n\n") + instruction))
-        if not parts:
-            break
-        wording = (_OF_ANSWERS if level else _OF_A_PART) + instruction
-        asked = _prompts(packed.where(~F.col("is_whole")), wording)
-        answered = runner.answer(asked, {"answer": _for_parts(final, budget, wording)})
-        failures.append(answered.groupBy("group").agg(F.min("answer.error").alias("error")).dropna())
-        texts = answered.join(failures[-1], "group", "left_anti").select(
-            "group", "order", F.col("answer.value").alias("text")
-        )
-    else:
-        raise InferenceError("The partial answers do not get shorter. Lower max_tokens, or raise chunk_tokens.")
-    answers = runner.answer(plan.union(whole), {"answer": final}).select("group", "answer")
-    failed = F.from_json(F.lit("{}"), column_type(final)).withField("error", F.col("error"))  # type: ignore[arg-type]
-    return plan.union([answers, *(frame.select("group", failed.alias("answer")) for frame in failures)])
-
-
-def _prompts(packed: DataFrame, wording: str) -> DataFrame:
-    return packed.select("group", "order", F.concat("text", F.lit(wording)).alias("prompt"))

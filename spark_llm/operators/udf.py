@@ -21,34 +21,36 @@ from spark_llm.driver.backends import Backend, Defaults
 from spark_llm.driver.connectors import Connector, SupervisorConnector
 from spark_llm.driver.executors import read_settings
 from spark_llm.errors import ConfigError, as_raised_in_task, did_you_mean, leaving_task
-from spark_llm.operators.arguments import text_recipe
-from spark_llm.rows.options import CommonOptions, EmbedOptions, checked
+from spark_llm.operators.text_recipes import check_together, parse_template, text_recipe
+from spark_llm.rows.answering import Answering
+from spark_llm.rows.options import CommonOptions, EmbedOptions, TextOptions, checked, names_of
 from spark_llm.rows.pooling import ScoreRecipe, VectorRecipe
 from spark_llm.rows.recipe import Recipe
 from spark_llm.rows.template import names_in_braces
 from spark_llm.table import inputs
 from spark_llm.table.columns import column_type, column_values
 from spark_llm.table.fixed_texts import not_a_template, refuse_fields_in
-from spark_llm.table.partition import answer_batches, within_error_rate
-from spark_llm.table.replay import Replay
+from spark_llm.table.worker.partition import answer_batches, within_error_rate
+from spark_llm.table.worker.replay import Replay
 
 _TIME_ZONE = "spark.sql.session.timeZone"
 
 
 def udf(backend: Backend, template: str | None, options: Mapping[str, Any]) -> LLMFunction:
-    defaults = backend.defaults()
-    recipe = text_recipe(template, options, defaults, is_lazy=True)
+    given, defaults = checked(options, names_of(TextOptions), "udf"), backend.defaults()
+    check_together(given)
+    recipe = text_recipe(None if template is None else parse_template(template, given), given, defaults)
     if recipe.template:
         refuse_fields_in("system", recipe.options.get("system"), [name.split(".")[0] for name in recipe.fields])
     return _function(recipe, backend, defaults)
 
 
 def embed_udf(backend: Backend, options: Mapping[str, Any]) -> LLMFunction:
-    return _function(VectorRecipe(checked(options, EmbedOptions)), backend, backend.defaults())
+    return _function(VectorRecipe(checked(options, names_of(EmbedOptions), "embed_udf")), backend, backend.defaults())
 
 
 def score_udf(backend: Backend, options: Mapping[str, Any]) -> LLMFunction:
-    return _function(ScoreRecipe(checked(options, CommonOptions)), backend, backend.defaults())
+    return _function(ScoreRecipe(checked(options, names_of(CommonOptions), "score_udf")), backend, backend.defaults())
 
 
 def _function(recipe: Recipe, backend: Backend, defaults: Defaults) -> LLMFunction:
@@ -58,7 +60,7 @@ def _function(recipe: Recipe, backend: Backend, defaults: Defaults) -> LLMFuncti
     # Else nothing would keep an Endpoint from contradicting itself when Spark evaluates a filter twice.
     may_repeat = can_replay or isinstance(connector, SupervisorConnector)
     time_zone = (spark.conf.get(_TIME_ZONE) if spark else None) or "UTC"
-    return LLMFunction(_Evaluation(recipe, connector, can_replay, time_zone), recipe.is_repeatable and may_repeat)
+    return _Uncalled(_Evaluation(recipe, connector, can_replay, time_zone), recipe.is_repeatable and may_repeat)
 
 
 @dataclass(frozen=True)
@@ -78,10 +80,15 @@ class _Evaluation:
         recipe, connector, context = self.recipe, self.connector, TaskContext.get()
         time_zone = (context.getLocalProperty(_TIME_ZONE) if context else None) or self.time_zone
         replay = Replay(recipe, connector.link if self.can_replay and name else None, name or "", decode)
-        flush = spark_internals.flush_worker_output
-        answered = map(
-            replay.recorded, answer_batches(recipe, connector, self.call, replay.recalled(batches), decode, flush)
+        batches = answer_batches(
+            lambda transport: Answering(recipe, transport, decode),
+            connector,
+            self.call,
+            replay.recalled(batches),
+            rows_per_request=recipe.rows_per_request,
+            flush=spark_internals.flush_worker_output,
         )
+        answered = map(replay.recorded, batches)
         with leaving_task():
             for answers in within_error_rate(answered, recipe.options.get("max_error_rate"), connector, self.call):
                 yield column_values(answers, recipe, time_zone)
@@ -172,6 +179,13 @@ class LLMFunction:
             hint = " Or pass none, to read the columns of those names." if self._recipe.template else ""
             raise ConfigError(f"{self!r} takes one column for each of: {', '.join(names)}.{hint}")
         return [inputs.as_column(bound.get(name, path)) for name, path in zip(names, self._recipe.fields, strict=True)]
+
+
+class _Uncalled(LLMFunction):
+    """Given a UDF in place of a column, PySpark names only its type, so that is where the advice must stand."""
+
+
+_Uncalled.__name__ = "LLMFunction, which must first be called on its columns, as in llm.udf(...)('prompt')"
 
 
 def _series(values: list[Any]) -> pd.Series[Any]:

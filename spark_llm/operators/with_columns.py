@@ -3,32 +3,49 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 from pyspark.sql import DataFrame
 
-from spark_llm.driver.backends import Backend
+from spark_llm.driver.backends import Defaults
+from spark_llm.driver.connectors import Connector
 from spark_llm.errors import ConfigError
-from spark_llm.operators.arguments import Location, check_frame, open_runner
+from spark_llm.operators.task import (
+    Task,
+)
 from spark_llm.operators.udf import LLMFunction
+from spark_llm.rows.recipe import Recipe
+
+_EXAMPLE = "{'summary': llm.udf('{doc}\\nSummarise.')}"
 
 
-def with_columns(
-    backend: Backend, df: DataFrame, columns: Mapping[str, LLMFunction], checkpoint: Location, interval: float
-) -> DataFrame:
-    example = "{'summary': llm.udf('{doc}\\nSummarise.')}"
-    if not isinstance(columns, Mapping) or not columns:
-        raise ConfigError(f"with_columns takes a dict of names and UDFs, such as {example}.")
-    for name, udf in columns.items():
-        check_frame(df, "" if name is None else name)
-        if not isinstance(udf, LLMFunction):
-            raise ConfigError(
-                f"The column {name!r} is a {type(udf).__name__}. Pass the UDF without calling it: {example}."
-            )
-        if not udf._evaluation.connector.leads_to(backend.connector):
-            raise ConfigError(
-                f"The UDF for {name!r} belongs to other servers. Call with_columns on the llm that made it."
-            )
-    if len({name.lower() for name in columns}) < len(columns):
-        raise ConfigError("Two of the new columns differ only in case, which Spark ignores. Rename one.")
-    with open_runner(df, backend, checkpoint, interval) as runner:
-        return runner.answer(df, {name: udf._recipe for name, udf in columns.items()})
+@dataclass(frozen=True, kw_only=True)
+class WithColumns(Task):
+    verb = "with_columns"
+    option_names = ()
+
+    columns: Mapping[str, LLMFunction]
+    connector: Connector
+
+    def check(self) -> None:
+        if not isinstance(self.columns, Mapping) or not self.columns:
+            raise ConfigError(f"with_columns takes a dict of names and UDFs, such as {_EXAMPLE}.")
+        for name, udf in self.columns.items():
+            if not isinstance(name, str) or not name:
+                raise ConfigError(f"Each key of columns must be the name of a new column, not {name!r}.")
+            if not isinstance(udf, LLMFunction):
+                raise ConfigError(
+                    f"The column {name!r} is a {type(udf).__name__}. Pass the UDF without calling it: {_EXAMPLE}."
+                )
+            if not udf._evaluation.connector.leads_to(self.connector):
+                raise ConfigError(
+                    f"The UDF for {name!r} belongs to other servers. Call with_columns on the llm that made it."
+                )
+        if len({name.lower() for name in self.columns}) < len(self.columns):
+            raise ConfigError("Two of the new columns differ only in case, which Spark ignores. Rename one.")
+
+    def recipes(self, df: DataFrame, defaults: Defaults) -> dict[str, Recipe]:
+        taken = {name.lower() for name in df.columns}
+        if clashes := [name for name in self.columns if name.lower() in taken]:
+            raise ConfigError(f"The DataFrame already has a column {clashes[0]!r}. Give the new one another name.")
+        return {name: udf._recipe for name, udf in self.columns.items()}

@@ -15,28 +15,30 @@ def _column(kind: str, default: Any = None, *, in_details: bool = False) -> Any:
 
 @dataclass(slots=True)
 class Answer:
+    """A row is answered, or has failed and has an `error_kind`, or is skipped and has nothing."""
+
     value: Any = None
     text: str | None = _column("string", in_details=True)
     reasoning: str | None = _column("string", in_details=True)
     finish_reason: str | None = _column("string", in_details=True)
     prompt_tokens: int | None = _column("int", in_details=True)
     completion_tokens: int | None = _column("int", in_details=True)
+    truncated: bool = _column("boolean", False, in_details=True)
     error_kind: str | None = _column("string")
     error_message: str | None = _column("string")
-    context_limit: int | None = _column("int")
-    """The model's context, where a longer one would have changed this answer."""
-    truncated: bool = _column("boolean", False, in_details=True)
     is_passing: bool = _column("boolean", False)
-    probabilities: dict[str, float] | None = None
-    reused: bool = False
+    context_limit: int | None = _column("int")
+    """The model's context, or 0 if that is unknown, where a longer one could have changed this answer."""
+    conditions: list[str] | None = _column("array<string>")
+    """What else must still hold for it to be reused; see `rows/conditions.py`."""
+    extras: dict[str, Any] | None = None
+    """The values of the recipe's `extra_details`."""
+    is_cached: bool = False
+    """Whether it came from a cache, and so cost nothing."""
 
     def fail(self, error: RowError) -> Answer:
-        self.value, self.error_kind, self.error_message, self.is_passing = (
-            None,
-            error.kind,
-            str(error),
-            error.is_passing,
-        )
+        self.value = None
+        self.error_kind, self.error_message, self.is_passing = error.kind, str(error), error.is_passing
         return self
 
     def after(self, *earlier: Answer) -> Answer:
@@ -44,7 +46,7 @@ class Answer:
         for attempt in earlier:
             self.prompt_tokens = (self.prompt_tokens or 0) + (attempt.prompt_tokens or 0)
             self.completion_tokens = (self.completion_tokens or 0) + (attempt.completion_tokens or 0)
-            self.reused &= attempt.reused
+            self.is_cached &= attempt.is_cached
         return self
 
     @property
@@ -52,9 +54,12 @@ class Answer:
         return {"kind": self.error_kind, "message": self.error_message or ""} if self.error_kind else None
 
     @property
-    def is_blank(self) -> bool:
-        """The answer to a null prompt."""
+    def is_skipped(self) -> bool:
         return self.value is None and self.text is None and self.error_kind is None
+
+    @property
+    def tokens(self) -> int:
+        return (self.prompt_tokens or 0) + (self.completion_tokens or 0)
 
     @property
     def size(self) -> int:

@@ -13,7 +13,7 @@ import msgspec
 from spark_llm import limits
 from spark_llm.engine import versions
 from spark_llm.engine.markers import Markers
-from spark_llm.errors import InferenceError, RowError, without_quotation
+from spark_llm.errors import InferenceError, RowError
 from spark_llm.rows.answer import Answer
 from spark_llm.rows.options import Options
 from spark_llm.transport import replies
@@ -54,7 +54,7 @@ class Refused(RowError):
         else:
             message = self.reason  # no server spoke
         # Only these statuses speak of the request itself. An adapter that is unknown today may be loaded tomorrow.
-        super().__init__(kind, message, is_passing=reply.status not in (400, 413, 415, 422))
+        super().__init__(kind, message, is_passing=reply.status not in (400, 413, 415, 422, Failure.POISON_ROW))
 
 
 class Answerer:
@@ -77,6 +77,10 @@ class Answerer:
     async def cost(self, values: list[Any]) -> tuple[int, bool] | None:
         """The prompt tokens that a row would be charged, and whether it is too long. None for a null row."""
         raise NotImplementedError
+
+    async def shown(self, values: list[Any]) -> str | None:
+        """The row's prompt as the model gets it, where the server can say. Else None."""
+        return None
 
     async def shared_tokens(self) -> int:
         """How many tokens at the start of a prompt are the same for all rows."""
@@ -163,14 +167,3 @@ def too_much_text() -> RowError:
 
 def incomplete(what: str) -> Refused:
     return Refused(Reply(Failure.NO_ANSWER, f"The server's reply lacks {what}.".encode()))
-
-
-def nested_too_deeply() -> RowError:
-    return RowError("bad_input", "A value in the row is nested too deeply. Flatten it, or cast it to string.")
-
-
-def row_failure(kind: str, message: str) -> InferenceError:
-    return InferenceError(
-        f"A row failed with {kind}: {without_quotation(message).rstrip('.')}.\n"
-        "on_error='raise' stops at the first such row. Leave it out to get a null, and details=True to see which."
-    )

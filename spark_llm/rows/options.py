@@ -24,6 +24,7 @@ class Flag:
 @dataclass(frozen=True)
 class Option:
     rule: Rule
+    flag: Flag
     in_key: bool = True
     """Whether it goes into a checkpoint's keys as it is. Unset it does not, so a new option keeps old keys valid."""
     per_row: bool = False
@@ -31,7 +32,6 @@ class Option:
     is_sent: bool = False
     """Whether it is a field of the request, under the same name."""
     default: Any = None
-    flag: Flag | None = None
 
 
 def _number(low: float, high: float, kind: type = Real) -> Callable[[Any], bool]:
@@ -75,33 +75,40 @@ _COUNT: Rule = (_number(1, 2**31, Integral), "a whole number, 1 or more")
 _TEXT: Rule = (_is_text, "a string")
 _PENALTY: Rule = (_number(-2, 2), "between -2 and 2")
 _CHECKED_LATER: Rule = (lambda value: True, "")
+LABELS: Rule = (_are_labels, f"a list of two or more different, non-empty strings, and at most {limits.LABELS:,}")
+_AS_IN_VLLM = Flag(float, "As in vLLM.", "X")
 
 
 # fmt: off
 class CommonOptions(TypedDict, total=False):
+    """`truncate` and `null_as` are among the conditions of a stored answer, and not in its key."""
+
     truncate: Annotated[bool, Option(
-        _BOOL, default=False, flag=Flag(bool, "Shorten rows that do not fit the context."))]
+        _BOOL, Flag(bool, "Shorten rows that do not fit the context."), in_key=False, default=False)]
     null_as: Annotated[str | None, Option(
-        _TEXT, flag=Flag(str, "Text for an empty field. Default: the row is not sent.", "TEXT"))]
+        _TEXT, Flag(str, "Text for an empty field. Default: the row is not sent.", "TEXT"), in_key=False)]
     details: Annotated[bool, Option(
-        _BOOL, in_key=False, flag=Flag(bool, "Make the answer a struct, with tokens and the row's error."))]
+        _BOOL, Flag(bool, "Make the answer a struct, with tokens and the row's error."), in_key=False)]
     on_error: Annotated[Literal["null", "raise"], Option(
-        (lambda value: value in ("null", "raise"), "'null' or 'raise'"), in_key=False,
-        flag=Flag(str, "raise: stop at the first row that fails. null: go on without it.", "null|raise"))]
+        (lambda value: value in ("null", "raise"), "'null' or 'raise'"),
+        Flag(str, "raise: stop at the first row that fails. null: go on without it.", "null|raise"), in_key=False)]
     max_error_rate: Annotated[float | None, Option(
-        (_number(0, 1), "a share between 0 and 1"), in_key=False,
-        flag=Flag(float, "Fail if a larger share of rows does.", "SHARE"))]
+        (_number(0, 1), "a share between 0 and 1"), Flag(float, "Fail if a larger share of rows does.", "SHARE"),
+        in_key=False)]
     where: Annotated[Any, Option(
-        (lambda value: is_column(value) or _is_text(value), "a Column or a condition in SQL"), in_key=False,
-        flag=Flag(str, "Send only the rows for which this SQL condition holds.", "SQL"))]
-    cache: Annotated[bool, Option(_BOOL, in_key=False)]
-    timeout: Annotated[float | None, Option((_number(1e-3, 1e9), "a positive number of seconds"), in_key=False)]
-    extra_body: Annotated[Mapping[str, Any] | None, Option((_is_json_object, "a dict of JSON values"))]
+        (lambda value: is_column(value) or _is_text(value), "a Column or a condition in SQL"),
+        Flag(str, "Send only the rows for which this SQL condition holds.", "SQL"), in_key=False)]
+    cache: Annotated[bool, Option(_BOOL, Flag(bool, "Use the executors' reply cache. Default: on."), in_key=False)]
+    timeout: Annotated[float | None, Option(
+        (_number(1e-3, 1e9), "a positive number of seconds"), Flag(float, "The time for one attempt.", "SECONDS"),
+        in_key=False)]
+    extra_body: Annotated[Mapping[str, Any] | None, Option(
+        (_is_json_object, "a dict of JSON values"), Flag(dict, "Another field of each request. Repeatable.", "K=V"))]
 
 
 class EmbedOptions(CommonOptions, total=False):
     dimensions: Annotated[int | None, Option(
-        _COUNT, is_sent=True, flag=Flag(int, "A shorter vector, where the model allows one.", "N"))]
+        _COUNT, Flag(int, "A shorter vector, where the model allows one.", "N"), is_sent=True)]
 
 
 class TextOptions(CommonOptions, total=False):
@@ -111,37 +118,38 @@ class TextOptions(CommonOptions, total=False):
     checkpoint has a column for `max_tokens`.
     """
 
-    system: Annotated[Any, Option(_TEXT, per_row=True, flag=Flag(str, "The system prompt.", "TEXT"))]
+    system: Annotated[Any, Option(_TEXT, Flag(str, "The system prompt.", "TEXT"), per_row=True)]
     max_tokens: Annotated[Any, Option(
-        _COUNT, in_key=False, per_row=True, is_sent=True,
-        flag=Flag(int, "Cut answers at this length, and keep them.", "N"))]
+        _COUNT, Flag(int, "Cut answers at this length, and keep them.", "N"), in_key=False, per_row=True, is_sent=True)]
     seed: Annotated[Any, Option(
-        (_number(-(2**63), 2**63 - 1, Integral), "a 64-bit whole number"), per_row=True, is_sent=True)]
-    adapter: Annotated[Any, Option(_TEXT, per_row=True)]
-    examples: Annotated[Sequence[tuple[str, Any]] | None, Option((_pairs, "a list of (prompt, answer) pairs"))]
+        (_number(-(2**63), 2**63 - 1, Integral), "a 64-bit whole number"), Flag(int, "Makes sampling repeat.", "N"),
+        per_row=True, is_sent=True)]
+    adapter: Annotated[Any, Option(_TEXT, Flag(str, "A LoRA adapter that the server has.", "NAME"), per_row=True)]
+    examples: Annotated[Sequence[tuple[str, Any]] | None, Option(
+        (_pairs, "a list of (prompt, answer) pairs"), Flag(str, "A .json file of [prompt, answer] pairs.", "FILE"))]
     schema: Annotated[Any, Option(
-        _CHECKED_LATER, in_key=False,
-        flag=Flag(str, "The answer's type: DDL, JSON Schema, or a .json file.", "SCHEMA"))]
+        _CHECKED_LATER, Flag(str, "The answer's type: DDL, JSON Schema, or a .json file.", "SCHEMA"), in_key=False)]
     choices: Annotated[Sequence[str] | None, Option(
-        (_are_labels, f"a list of two or more different, non-empty strings, at most {limits.LABELS:,}"),
-        flag=Flag(list, "Labels with commas between them, or a .txt or .json file of them.", "A,B"))]
-    images: Annotated[Any, Option(_CHECKED_LATER, in_key=False)]
+        LABELS, Flag(list, "Labels with commas between them, or a .txt or .json file of them.", "A,B"))]
+    images: Annotated[Any, Option(_CHECKED_LATER, Flag(list, "Columns of images or their URLs.", "A,B"), in_key=False)]
     allowed_media_domains: Annotated[Sequence[str] | None, Option(
-        (_texts, "a list of host names"), flag=Flag(list, "A host to fetch media from. Repeatable.", "HOST"))]
-    chat: Annotated[bool | None, Option(_BOOL)]
-    thinking: Annotated[bool | None, Option(_BOOL)]
+        (_texts, "a list of host names"), Flag(list, "A host to fetch media from. Repeatable.", "HOST"), in_key=False)]
+    chat: Annotated[bool | None, Option(_BOOL, Flag(bool, "Use the chat template. Default: if the model has one."))]
+    thinking: Annotated[bool | None, Option(_BOOL, Flag(bool, "Let the model think. Default: only if it must."))]
     reasoning_effort: Annotated[str | None, Option(
-        (_is_text, "a string such as 'low', 'medium' or 'high'"), is_sent=True)]
+        (_is_text, "a string such as 'low', 'medium' or 'high'"), Flag(str, "How long to think.", "LEVEL"),
+        is_sent=True)]
     temperature: Annotated[float | None, Option(
-        (_number(0, 1e9), "0 or more"), in_key=False, is_sent=True, flag=Flag(float, "Default: 0.", "T"))]
-    top_p: Annotated[float | None, Option((_number(1e-12, 1), "above 0 and at most 1"), is_sent=True)]
+        (_number(0, 1e9), "0 or more"), Flag(float, "Default: 0.", "T"), in_key=False, is_sent=True)]
+    top_p: Annotated[float | None, Option((_number(1e-12, 1), "above 0 and at most 1"), _AS_IN_VLLM, is_sent=True)]
     top_k: Annotated[int | None, Option(
-        (_number(-1, 2**31, Integral), "a whole number; -1 for no limit"), is_sent=True)]
+        (_number(-1, 2**31, Integral), "a whole number; -1 for no limit"), Flag(int, "As in vLLM.", "N"), is_sent=True)]
     stop: Annotated[str | Sequence[str] | None, Option(
-        (lambda value: _texts([value] if _is_text(value) else value), "a non-empty string, or a list"), is_sent=True)]
-    presence_penalty: Annotated[float | None, Option(_PENALTY, is_sent=True)]
-    frequency_penalty: Annotated[float | None, Option(_PENALTY, is_sent=True)]
-    repetition_penalty: Annotated[float | None, Option((_number(1e-12, 1e9), "above 0"), is_sent=True)]
+        (lambda value: _texts([value] if _is_text(value) else value), "a non-empty string, or a list"),
+        Flag(list, "A text that ends the answer. Repeatable.", "TEXT"), is_sent=True)]
+    presence_penalty: Annotated[float | None, Option(_PENALTY, _AS_IN_VLLM, is_sent=True)]
+    frequency_penalty: Annotated[float | None, Option(_PENALTY, _AS_IN_VLLM, is_sent=True)]
+    repetition_penalty: Annotated[float | None, Option((_number(1e-12, 1e9), "above 0"), _AS_IN_VLLM, is_sent=True)]
 # fmt: on
 
 
@@ -169,7 +177,7 @@ _INSTEAD = {
         ("response_format guided_json json_schema", "Pass schema= a DDL string, a Pydantic model or a JSON Schema."),
         ("guided_choice labels", "Pass choices=, or use llm.classify()."),
         ("regex guided_regex", "Pass schema={'type': 'string', 'pattern': '^...$'}."),
-        ("checkpoint checkpoint_interval output", "A UDF is lazy. Pass it to llm.generate() or llm.with_columns()."),
+        ("output", "It adds no column that you could name."),
         ("max_completion_tokens max_new_tokens", "Pass max_tokens=."),
         ("model", "The model belongs to the ServerManager or Endpoint. For a LoRA adapter, pass adapter=."),
         ("max_model_len dtype gpu_memory_utilization", "Put it in the engine_args of the ServerManager."),
@@ -183,16 +191,22 @@ _FIELDS_OF_VLLM = (
 _NOT_IN_EXTRA_BODY = ("model", "messages", "prompt", "input", "stream", "n", "max_completion_tokens")
 
 
-def checked(options: Mapping[str, Any], allowed: type) -> Options:
+def names_of(options: type, but: Collection[str] = ()) -> tuple[str, ...]:
+    return tuple(name for name in options.__annotations__ if name not in but)
+
+
+def checked(options: Mapping[str, Any], allowed: Collection[str], verb: str) -> Options:
     """vLLM ignores a field that it does not know, so a misspelling has to be caught here."""
-    for name in options:
-        if name not in allowed.__annotations__:
-            raise ConfigError(f"Unknown option {name!r}.{_hint(name, allowed.__annotations__)}")
+    for name, value in options.items():
+        if name in OPTIONS and name not in allowed and value is not None:
+            raise ConfigError(f"{verb} does not take {name}=. Leave it out, or use a verb that does.")
+        if name not in OPTIONS:
+            raise ConfigError(f"{verb} has no option {name!r}.{_hint(name, allowed, verb)}")
     given = {name: value for name, value in options.items() if value is not None and value is not OPTIONS[name].default}
     problems = [
-        f"{name} must be {OPTIONS[name].rule[1]}, not {_shown(value)}."
+        f"{name} must be {OPTIONS[name].rule[1]}, not {shown(value)}."
         for name, value in given.items()
-        if not OPTIONS[name].rule[0](value)
+        if not (OPTIONS[name].rule[0](value) or (OPTIONS[name].per_row and is_column(value)))
     ]
     if problems:
         raise ConfigError(" ".join(problems))
@@ -204,21 +218,31 @@ def checked(options: Mapping[str, Any], allowed: type) -> Options:
                 f"extra_body cannot set {name!r}: a row gets one answer to one request.{_INSTEAD.get(name, '')}"
             )
     return cast(
-        Options, {name: _plain(value) for name, value in given.items() if is_column(value) or value not in ((), [], {})}
+        Options,
+        {
+            name: value if name == "schema" else _plain(value)
+            for name, value in given.items()
+            if not _is_empty(value) or name == "schema"
+        },
     )
 
 
-def _hint(name: str, known: Collection[str]) -> str:
-    if name in OPTIONS:
-        return did_you_mean(name, known) + " It belongs to another verb."
+def _hint(name: str, known: Collection[str], verb: str) -> str:
+    if verb.endswith("udf") and name in ("checkpoint", "checkpoint_interval", "max_requests", "output"):
+        return " A UDF is lazy. Pass it to llm.generate() or llm.with_columns()."
     if "extra_body" not in known:
         return did_you_mean(name, known) or " Put it in the requests' bodies."
-    as_it_is = f" To send the server that field, use extra_body={{{name!r}: ...}}." * (name in _FIELDS_OF_VLLM)
-    return _INSTEAD.get(name) or as_it_is or did_you_mean(name, known) or f" The options: {', '.join(sorted(known))}."
+    if name in _FIELDS_OF_VLLM:
+        return f" To send the server that field, use extra_body={{{name!r}: ...}}."
+    return _INSTEAD.get(name) or did_you_mean(name, known) or f" The options: {', '.join(sorted(known))}."
 
 
 def request_fields(options: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if OPTIONS[name].is_sent}
+
+
+def _is_empty(value: Any) -> bool:
+    return isinstance(value, tuple | list | dict) and not value
 
 
 def _plain(value: Any) -> Any:
@@ -228,5 +252,5 @@ def _plain(value: Any) -> Any:
     return json.loads(json.dumps(dict(value))) if isinstance(value, Mapping) else value
 
 
-def _shown(value: Any) -> str:
+def shown(value: Any) -> str:
     return f"a {type(value).__name__}" if isinstance(value, Mapping) else repr(value)[:80]

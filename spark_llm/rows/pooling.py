@@ -17,8 +17,8 @@ from spark_llm.rows.answer import Answer
 from spark_llm.rows.answerer import Answerer, Refused, check_size, incomplete
 from spark_llm.rows.options import request_fields
 from spark_llm.rows.recipe import Recipe
-from spark_llm.rows.structured import Shape
 from spark_llm.rows.template import as_text, filled
+from spark_llm.rows.typed.structured import Shape
 from spark_llm.transport.messages import EMBEDDINGS, SCORE, Transport
 from spark_llm.transport.replies import Entry, Pooled
 
@@ -128,7 +128,7 @@ class _Pooling(Answerer):
         # Each row gets an even share of the request's tokens.
         share, rest = divmod((reply.usage and reply.usage.prompt_tokens) or 0, len(rows))
         for index, (answer, _) in enumerate(rows):
-            answer.reused, answer.prompt_tokens = reused, share + (index < rest)
+            answer.is_cached, answer.prompt_tokens = reused, share + (index < rest)
             answer.truncated |= share == self._truncate_at
             if (value := self.value(entries[index])) is None:
                 answer.fail(RowError("invalid_output", _NOT_FINITE))

@@ -5,18 +5,17 @@ from __future__ import annotations
 import hashlib
 import json
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from spark_llm import limits
 from spark_llm.engine.markers import Markers
+from spark_llm.rows.answerer import Answerer
 from spark_llm.rows.options import OPTIONS, Options
-from spark_llm.rows.structured import OutputSchema, Shape
-from spark_llm.rows.template import Template
+from spark_llm.rows.template import Template, as_text, filled
+from spark_llm.rows.typed.structured import OutputSchema, Shape
 from spark_llm.transport.messages import Transport
-
-if TYPE_CHECKING:
-    from spark_llm.rows.answerer import Answerer
 
 _ONE_FIELD = Template((0,), ("text",))
 
@@ -53,6 +52,11 @@ class Recipe(ABC):
     def image_columns(self) -> int:
         return len(self.option_columns) - len(self.per_row)
 
+    @property
+    def is_whole_prompt(self) -> bool:
+        """Whether the values are all of the prompt. As a raw completion, such a prompt keeps its markup."""
+        return self.template is None or not self.template.render([""] * len(self.fields)).strip()
+
     def text(self, values: list[str], markers: Markers | None = None) -> str:
         """The template with these values in it. With `markers`, none of those is left in a value."""
         template = self.template or _ONE_FIELD
@@ -70,8 +74,22 @@ class Recipe(ABC):
         """How a checkpoint holds the value: text, json or vector."""
         return "json"
 
+    @property
+    def extra_details(self) -> dict[str, Shape]:
+        """The fields of `details` that only this kind of row has. An Answer holds their values in `extras`."""
+        return {}
+
     @abstractmethod
     def answerer(self, transport: Transport) -> Answerer: ...
+
+    def model_of(self, values: list[Any]) -> str | None:
+        """The adapter or model that a row asks for by name."""
+        return None
+
+    def shown(self, values: list[Any], markers: Markers) -> str | None:
+        """A row's request for a person to read, or None if the row is skipped. Raises RowError."""
+        given = filled(values, self.fields, self.options.get("null_as")) if values else None
+        return None if given is None else self.text([as_text(value) for value in given])
 
     @property
     def is_greedy(self) -> bool:
@@ -82,12 +100,13 @@ class Recipe(ABC):
     def is_repeatable(self) -> bool:
         return self.is_greedy or "seed" in self.options or "seed" in self.per_row
 
-    def fingerprint(self, model: str) -> str:
-        """A hash of everything that decides an answer, but for the row and max_tokens."""
+    def fingerprint(self, model: str, also: Collection[str] = ()) -> str:
+        """A hash of what decides every row's answer, and of the options in `also`. It names a checkpoint's task."""
+        options = {name: value for name, value in self.options.items() if OPTIONS[name].in_key or name in also}
         described = {
             "model": model,
             "template": self.template and self.template.parts,
-            "options": {name: value for name, value in self.options.items() if OPTIONS[name].in_key},
+            "options": options,
             "per_row": [name for name in self.per_row if OPTIONS[name].in_key],
             **self._own_part_of_the_key(),
         }

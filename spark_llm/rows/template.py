@@ -61,6 +61,13 @@ class Template:
         """With this text, which is taken as it is, on either side."""
         return Template((before + str(self.parts[0]), *self.parts[1:], after), self.fields)
 
+    def __str__(self) -> str:
+        """As a user would write it."""
+        return "".join(
+            part.replace("{", "{{").replace("}", "}}") if isinstance(part, str) else f"{{{self.fields[part]}}}"
+            for part in self.parts
+        )
+
     def pieces(self, values: Sequence[str]) -> list[str]:
         return [part if isinstance(part, str) else values[part] for part in self.parts]
 

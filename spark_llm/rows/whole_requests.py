@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import msgspec
 
 from spark_llm import limits
+from spark_llm.engine.markers import Markers
 from spark_llm.engine.server_probe import trivial_request
 from spark_llm.errors import RowError
-from spark_llm.rows import media
 from spark_llm.rows.answer import Answer
 from spark_llm.rows.answerer import Answerer, Refused
-from spark_llm.rows.message_parts import restored_parts
 from spark_llm.rows.recipe import Recipe
-from spark_llm.rows.structured import Shape
+from spark_llm.rows.text import media
+from spark_llm.rows.text.message_parts import restored_parts
+from spark_llm.rows.typed.structured import Shape
 from spark_llm.transport.messages import CHAT, COMPLETIONS, EMBEDDINGS, Transport
 from spark_llm.transport.replies import Usage, decode
 
@@ -62,7 +64,7 @@ def read_line(text: str | bytes, *, was_inferred: bool = False) -> Line:
 
 
 class RequestRecipe(Recipe):
-    """The value is the reply's body. `text` is its HTTP status. Sampled requests have a null seed, and stay apart."""
+    """The value is the reply's body. Sampled requests have a null seed, and stay apart."""
 
     name = "batch"
     arguments = ("url", "body", "problem")
@@ -70,6 +72,18 @@ class RequestRecipe(Recipe):
     stored_as = "text"
     is_greedy = False
     most_characters = 2 * limits.LINE_CHARACTERS  # its lines have been held to their own limit
+
+    @property
+    def extra_details(self) -> dict[str, Shape]:
+        return {"status": Shape("integer")}
+
+    def model_of(self, values: list[Any]) -> str | None:
+        return str(msgspec.json.decode(values[1]).get("model")) if values[1] else None
+
+    def shown(self, values: list[Any], markers: Markers) -> str | None:
+        if values[2]:
+            raise RowError("bad_input", values[2])
+        return f"POST {values[0]} {values[1]}"
 
     def answerer(self, transport: Transport) -> Answerer:
         return _RequestAnswerer(self.options, transport)
@@ -99,22 +113,24 @@ class _RequestAnswerer(Answerer):
                 body["messages"] = [self.markers.escape_message(message) for message in body["messages"]]
             raw, reused = await self.post(url, body, msgspec.Raw, reusable=seed is not None)
         except RowError as error:
-            status = str(error.status) if isinstance(error, Refused) and isinstance(error.status, int) else None
-            context = self.info.max_model_len if error.kind == "too_long" else None
-            return [Answer(text=status, context_limit=context).fail(await self.blame(error))]
+            status = error.status if isinstance(error, Refused) and isinstance(error.status, int) else None
+            return [Answer(extras={"status": status}).fail(await self.blame(error))]
         counted = decode(bytes(raw), _Counted)
         usage, is_cut = counted.usage or Usage(), any(choice.finish_reason == "length" for choice in counted.choices)
-        tokens = usage.prompt_tokens, usage.completion_tokens
-        return [
-            Answer(
-                self.markers.unescape(bytes(raw).decode()),
-                "200",
-                None,
-                "length" if is_cut else None,
-                *tokens,
-                reused=reused,
-            )
-        ]
+        answer = Answer(self.markers.unescape(bytes(raw).decode()), extras={"status": 200}, is_cached=reused)
+        answer.finish_reason = "length" if is_cut else None
+        answer.prompt_tokens, answer.completion_tokens = usage.prompt_tokens, usage.completion_tokens
+        return [answer]
+
+    async def cost(self, values: list[Any]) -> tuple[int, bool] | None:
+        if values[2]:
+            return 0, False
+        body = msgspec.json.decode(values[1])
+        text = body.get("prompt", body.get("input"))
+        tokens = await self.count_tokens(
+            {"messages": body["messages"]} if "messages" in body else {"prompt": str(text)}
+        )
+        return (0, True) if tokens >= (self.info.max_model_len or math.inf) else (tokens, False)
 
     async def trivial(self) -> None:
         request = trivial_request(self.info.model, self.info.route or CHAT)

@@ -49,7 +49,7 @@ class SupervisorClient:
         self.address, self.status, self.info = ready.address, ready.status, ready.status.info
         self._lease = lease
         self._executor = executor
-        self._sender = sender._replace(identity=sender.identity or self.info.identity)
+        self._sender = sender._replace(identity=sender.identity or self.info.loaded)
         self._stream = stream
         self._numbers = itertools.count()
         self._open: dict[int, tuple[Request, asyncio.Future[Reply]]] = {}

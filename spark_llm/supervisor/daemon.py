@@ -22,7 +22,7 @@ from pathlib import Path
 
 import uvloop
 
-from spark_llm.errors import ServerLostError, SparkLLMError
+from spark_llm.errors import ServerLostError, SparkLLMError, call_ended
 from spark_llm.host.executor import Executor
 from spark_llm.host.run_folder import RunFolder
 from spark_llm.host.spec import Lease
@@ -65,6 +65,7 @@ class Supervisor:
         self._ending = asyncio.Event()
         self._ended = asyncio.Event()
         self._is_stop = False
+        self._ended_calls: list[str] = []
         self._senders: dict[MessageStream, Sender] = {}
 
     async def run(self) -> None:
@@ -144,10 +145,12 @@ class Supervisor:
                 request = message.request._replace(sender=self._senders[stream])
                 stream.send(Replied(message.number, await self._cache.send(request)))
             elif isinstance(message, Hello):
+                if message.sender.call in self._ended_calls:
+                    raise call_ended()
                 await self._admit(pickle.loads(message.pickled_lease))
                 assert self._server.engine
                 self._senders[stream] = message.sender._replace(
-                    identity=message.sender.identity or self._server.info.identity
+                    identity=message.sender.identity or self._server.info.loaded
                 )
                 stream.send(Ready(self._server.engine.launch.address, self._status()))
             elif isinstance(message, Inquire):
@@ -199,6 +202,10 @@ class Supervisor:
                 self._stop()
                 await self._ended.wait()
             else:
+                self._ended_calls = answer.ended_calls
+                for stream, sender in self._senders.items():
+                    if sender.call in self._ended_calls:
+                        stream.send(Failed.of(call_ended()))
                 if answer.round != asked.round:
                     with suppress(asyncio.TimeoutError):
                         await asyncio.wait_for(self._server.sample_metrics(), 1)
@@ -228,7 +235,6 @@ class Supervisor:
             status.url, status.socket = engine.launch.public_url, engine.launch.address.socket
             is_public = any(server.lease.spec.engine_args.get(name) is not None for name in ("host", "port"))
             status.api_key = server.own_key if is_public and engine.launch.address.api_key == server.own_key else None
-        status.format_1_identity = server.profile.format_1_identity if server.profile else ""
         return status
 
 

@@ -105,7 +105,7 @@ class Replica:
             self._enter("starting")
 
     def check_identity(self, expected: str) -> None:
-        if expected and expected != self.info.identity:
+        if expected and expected != self.info.loaded:
             raise ServerLostError(
                 f"{self._who} has loaded other files than those that this job began with. Leave the model's and "
                 "the adapters' files alone while a job runs, and keep them the same on all executors."
@@ -204,7 +204,7 @@ class Replica:
                     raise ServerStartError(self._explain("did not start", failure)) from None
         assert self.profile
         gives_logits = str(self.lease.spec.engine_args.get("logprobs_mode")).endswith("logits")
-        self.info = dataclasses.replace(info, identity=self.profile.identity, gives_logits=gives_logits)
+        self.info = dataclasses.replace(self.profile.applied_to(info), gives_logits=gives_logits)
         self._connection = Connection(engine.launch.address)
         self._batcher = Batcher(self._connection.post, self.info)
         self.dispatcher.limiter.resize(self.info.window)

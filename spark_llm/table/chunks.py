@@ -7,15 +7,15 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, closing
 
 import pandas as pd
-from pyspark.sql import DataFrame, Window
+from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from spark_llm.driver.connectors import Connector
 from spark_llm.errors import leaving_task
 from spark_llm.rows.answerer import Answerer
-from spark_llm.rows.packing import pack
+from spark_llm.rows.text.packing import pack
 from spark_llm.table import inputs
-from spark_llm.table.ordered_map import Handler, OrderedMap
+from spark_llm.table.worker.ordered_map import Handler, OrderedMap
 
 # Spark cuts a group into segments by their bytes, and a task packs a segment by its tokens. No group that fits
 # the context has this many bytes for each token.
@@ -30,11 +30,11 @@ def segment_bytes(budget: int) -> int:
 
 def segments(texts: DataFrame, budget: int) -> DataFrame:
     """From `group`, `order` and `text`, gives `group`, `segment` and `texts`. Ties in the order go by the text."""
-    window = Window.partitionBy("group").orderBy("order", "text").rowsBetween(Window.unboundedPreceding, 0)
-    size = F.octet_length("text") + 2
-    placed = texts.select("group", "text", (F.sum(size).over(window) - size).alias("start"))
-    grouped = placed.groupBy("group", F.floor(F.col("start") / segment_bytes(budget)).alias("segment"))
-    return grouped.agg(F.sort_array(F.collect_list(F.struct("start", "text")))["text"].alias("texts"))
+    before = "partition by group order by order, text rows between unbounded preceding and 1 preceding"
+    start = f"coalesce(sum(octet_length(text) + 2) over ({before}), 0) as start"
+    placed = texts.selectExpr("group", "text", start)
+    grouped = placed.groupBy("group", F.expr(f"start div {segment_bytes(budget)} as segment"))
+    return grouped.agg(F.expr("sort_array(collect_list(struct(start, text))).text as texts"))
 
 
 def chunks(segments: DataFrame, budget: int, connector: Connector) -> DataFrame:
@@ -65,6 +65,6 @@ def chunks(segments: DataFrame, budget: int, connector: Connector) -> DataFrame:
                 yield places.popleft().assign(texts=pd.Series(batch, dtype=object).to_numpy())
 
     packed = segments.mapInPandas(pack_partition, "group string, segment long, texts array<string>")
-    numbered = packed.select("group", "segment", F.posexplode("texts").alias("number", "text"))
-    is_whole = F.count("*").over(Window.partitionBy("group")) == 1
-    return numbered.select("group", F.struct("segment", "number").alias("order"), "text", is_whole.alias("is_whole"))
+    numbered = packed.selectExpr("group", "segment", "posexplode(texts) as (number, text)")
+    is_whole = "count(*) over (partition by group) = 1 as is_whole"
+    return numbered.selectExpr("group", "struct(segment, number) as order", "text", is_whole)

@@ -1,4 +1,4 @@
-"""Answers as Spark columns: straight from a UDF, or by way of the flat records that a checkpoint stores."""
+"""Answers as Spark columns: straight from a UDF, or by way of the flat records that a store holds."""
 
 from __future__ import annotations
 
@@ -9,50 +9,58 @@ import zoneinfo
 from typing import Any
 
 import msgspec
-from pyspark.sql import Column, DataFrame, SparkSession, types
+from pyspark.sql import Column, types
 from pyspark.sql import functions as F
 
 from spark_llm.errors import ConfigError
 from spark_llm.rows.answer import Answer
 from spark_llm.rows.recipe import Recipe
-from spark_llm.rows.structured import in_zone
-from spark_llm.table.schema import spark_type
+from spark_llm.rows.typed.structured import Shape, in_zone
+from spark_llm.table.schemas.conversion import spark_type
 
 _PLAIN = {one.name: one.metadata for one in dataclasses.fields(Answer) if one.metadata}
 _IN_DETAILS = [name for name, column in _PLAIN.items() if column["in_details"]]
-_TYPES = {"string": types.StringType(), "int": types.IntegerType(), "boolean": types.BooleanType()}
-_ERROR = types.StructType().add("kind", types.StringType()).add("message", types.StringType())
-_PROBABILITIES = types.MapType(types.StringType(), types.DoubleType())
+_SHAPES = {"string": Shape("string"), "int": Shape("integer"), "boolean": Shape("boolean")}
+_ERROR = Shape("struct", {"kind": Shape("string"), "message": Shape("string")})
 _to_json = msgspec.json.encode
 
 IDENTITY = {"key": "string", "draw": "bigint", "max_tokens": "bigint"}
 """The part of a record that tells one request from another."""
 RECORD = {
     **IDENTITY,
-    **{"value": "string", "vector": "array<float>", "probabilities": "string"},
+    **{"value": "string", "vector": "array<float>", "extras": "string"},
     **{name: column["kind"] for name, column in _PLAIN.items()},
 }
-RECORD_SCHEMA = ", ".join(f"{name} {kind}" for name, kind in RECORD.items())
+IS_SKIPPED = "(coalesce(error_kind, value, text) is null and vector is null)"
+"""In SQL, whether a record is that of a row without a prompt."""
+
+
+def ddl(columns: dict[str, str]) -> str:
+    return ", ".join(f"{name} {kind}" for name, kind in columns.items())
+
+
+def details_type(recipe: Recipe) -> types.DataType:
+    usual = {name: _SHAPES[_PLAIN[name]["kind"]] for name in _IN_DETAILS}
+    fields = {"value": recipe.result, **usual, "reused": Shape("boolean"), "error": _ERROR, **recipe.extra_details}
+    return spark_type(Shape("struct", fields))
 
 
 def column_type(recipe: Recipe) -> types.DataType:
-    if not recipe.options.get("details"):
-        return spark_type(recipe.result)
-    kind = types.StructType().add("value", spark_type(recipe.result))
-    for name in _IN_DETAILS:
-        kind.add(name, _TYPES[_PLAIN[name]["kind"]])
-    kind.add("error", _ERROR)
-    return kind.add("probabilities", _PROBABILITIES) if "choices" in recipe.options else kind
+    return details_type(recipe) if recipe.options.get("details") else spark_type(recipe.result)
 
 
 def column_values(answers: list[Answer], recipe: Recipe, time_zone: str) -> list[Any]:
     if recipe.result.has_timestamps:
         zone = _zone(time_zone)
         answers = [dataclasses.replace(one, value=in_zone(one.value, recipe.result, zone)) for one in answers]
-    kind = column_type(recipe) if recipe.options.get("details") else None
-    if not isinstance(kind, types.StructType):
+    if not recipe.options.get("details"):
         return [answer.value for answer in answers]
-    return [None if answer.is_blank else {name: getattr(answer, name) for name in kind.names} for answer in answers]
+    rest = {"reused": False, **dict.fromkeys(recipe.extra_details)}
+    names = ("value", *_IN_DETAILS, "error")
+    return [
+        None if one.is_skipped else {**{name: getattr(one, name) for name in names}, **rest, **(one.extras or {})}
+        for one in answers
+    ]
 
 
 def _zone(name: str) -> datetime.tzinfo:
@@ -73,29 +81,28 @@ def to_record(answer: Answer, stored_as: str) -> tuple[Any, ...]:
     """All of RECORD that follows IDENTITY."""
     value, vector = (None, answer.value) if stored_as == "vector" else (answer.value, None)
     if stored_as == "json" and value is not None:
-        value = _to_json({"v": value}).decode()
-    probabilities = answer.probabilities and _to_json(answer.probabilities).decode()
-    return value, vector, probabilities, *(getattr(answer, name) for name in _PLAIN)
+        value = value_as_json(value)
+    extras = answer.extras and _to_json(answer.extras).decode()
+    return value, vector, extras, *(getattr(answer, name) for name in _PLAIN)
 
 
-def from_record(recipe: Recipe) -> Column:
-    stored = value = F.col("vector" if recipe.stored_as == "vector" else "value")
+def value_as_json(value: Any) -> str:
+    return _to_json({"v": value}).decode()
+
+
+def details(recipe: Recipe) -> Column:
+    """From the columns of a record, and `reused`. Null for a row that was skipped."""
+    value = F.col("vector" if recipe.stored_as == "vector" else "value")
     if recipe.stored_as == "json":
-        value = F.from_json(stored, types.StructType().add("v", spark_type(recipe.result)))["v"]
-    if not recipe.options.get("details"):
-        return value
-    failed = F.col("error_kind").isNotNull()
-    error = F.when(failed, F.struct("error_kind", "error_message").cast(_ERROR)).alias("error")
-    fields = [value.alias("value"), *map(F.col, _IN_DETAILS), error]
-    if "choices" in recipe.options:
-        fields.append(F.from_json("probabilities", _PROBABILITIES).alias("probabilities"))
-    return F.when(~is_skipped(), F.struct(*fields))
+        value = F.from_json(value, types.StructType().add("v", spark_type(recipe.result)))["v"]
+    error = F.expr("if(error_kind is null, null, named_struct('kind', error_kind, 'message', error_message))")
+    fields: list[Column | str] = [value.alias("value"), *_IN_DETAILS, "reused", error.alias("error")]
+    if recipe.extra_details:
+        extras = F.from_json("extras", spark_type(Shape("struct", recipe.extra_details)))  # type: ignore[arg-type]
+        fields += [extras[name].alias(name) for name in recipe.extra_details]
+    return F.when(F.expr(f"not {IS_SKIPPED}"), F.struct(*fields))
 
 
-def is_skipped() -> Column:
-    """Whether a record is that of a row without a prompt."""
-    return F.coalesce("error_kind", "value", "text").isNull() & F.col("vector").isNull()
-
-
-def no_records(spark: SparkSession) -> DataFrame:
-    return spark.range(0).selectExpr(*(f"cast(null as {kind}) as {name}" for name, kind in RECORD.items()))
+def empty_details(recipe: Recipe) -> Column:
+    """For an answer that no request gave, to be filled in with `withField`."""
+    return F.from_json(F.lit('{"reused": false, "truncated": false}'), details_type(recipe))  # type: ignore[arg-type]

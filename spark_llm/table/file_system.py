@@ -6,9 +6,11 @@ import atexit
 import os
 import re
 from contextlib import suppress
+from urllib.parse import unquote
 
 from pyspark.sql import SparkSession
 
+from spark_llm.driver import spark_internals
 from spark_llm.driver.spark_internals import delete, is_connect
 
 
@@ -22,6 +24,31 @@ def files_under(spark: SparkSession, path: str) -> list[str] | None:
         if "PATH_NOT_FOUND" in str(error):
             return None
         raise
+
+
+class Listing:
+    """The folders under a path. Connect lists all of them at once, and a classic session only what is asked for."""
+
+    def __init__(self, spark: SparkSession, root: str) -> None:
+        self._spark = spark
+        self._root = root
+        self._files: list[str] | None = None
+
+    def names_in(self, folder: str = "") -> list[str]:
+        """On Connect, only what holds a file that is not hidden."""
+        if not is_connect(self._spark):
+            return spark_internals.names_in(self._spark, f"{self._root}/{folder}")
+        if self._files is None:
+            self._files = [unquote(file) for file in files_under(self._spark, self._root) or ()]
+        start = f"{self._root.rpartition('/')[2]}/{folder}".rstrip("/") + "/"
+        return sorted({file.rpartition(start)[2].split("/")[0] for file in self._files if start in file})
+
+
+def exists(spark: SparkSession, path: str) -> bool:
+    """False also where that cannot be told."""
+    with suppress(Exception):
+        return files_under(spark, path) is not None if is_connect(spark) else spark_internals.exists(spark, path)
+    return False
 
 
 def resolved(path: str) -> str:

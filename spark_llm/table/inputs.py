@@ -19,15 +19,18 @@ import pyarrow as pa
 from pyspark.sql import Column, DataFrame, functions
 
 from spark_llm import limits
-from spark_llm.errors import ConfigError, RowError, did_you_mean
-from spark_llm.rows import media
+from spark_llm.errors import ConfigError, RowError, did_you_mean, first_line
 from spark_llm.rows.answerer import too_much_text
 from spark_llm.rows.options import is_column
 from spark_llm.rows.recipe import Recipe
 from spark_llm.rows.template import not_utf_8
+from spark_llm.rows.text import media
 
 _decode = msgspec.json.Decoder(float_hook=Decimal).decode
 NO_VALUES = "{}"
+"""The request of a row that is skipped."""
+IS_REFUSED = '{"refused":'
+"""How the request of a row begins that is refused before it is encoded."""
 _EXACT_IN_A_FLOAT = 2**53
 _ROUNDED = RowError("bad_input", "A number above 2^53 may have lost digits in pandas. Cast it to string in the SQL.")
 _REFUSALS = {"text": too_much_text, "images": media.too_large, "encoding": not_utf_8}
@@ -40,20 +43,27 @@ def named(name: str) -> Column:
 
 
 def column_of(df: DataFrame, column: object, reader: str) -> Column:
-    """A column whose whole name matches comes before a nested field.
-
-    A name that is plainly absent is refused here, since Spark would print its whole plan.
-    """
+    """A column whose whole name matches comes before a nested field, or a column of an alias."""
     if not isinstance(column, str):
         return as_column(column)
-    known = {name.lower() for name in df.columns}
-    if "`" not in column and not {column.lower(), column.split(".")[0].lower()} & known:
-        names = [name for name in df.columns if not name.startswith("_spark_llm")]
-        raise ConfigError(
-            f"{reader} reads {column!r}, a column that the DataFrame lacks.{did_you_mean(column, names)} "
-            f"Its columns: {', '.join(names[:30])}."
-        )
-    return named(column) if column in df.columns else as_column(column)
+    if column in df.columns:
+        return named(column)
+    # Spark logs a whole plan for a name that it cannot resolve, so it is asked only about one that may be right.
+    if "`" in column or "." in column or column.lower() in map(str.lower, df.columns):
+        check_resolves(df, as_column(column), f"{reader} reads {column!r}")
+        return as_column(column)
+    names = [name for name in df.columns if not name.startswith("_spark_llm")]
+    raise ConfigError(
+        f"{reader} reads {column!r}, a column that the DataFrame lacks.{did_you_mean(column, names)} "
+        f"Its columns: {', '.join(names[:30])}."
+    )
+
+
+def check_resolves(df: DataFrame, column: Column, what: str) -> None:
+    try:
+        df.select(column).schema  # noqa: B018 (Connect checks a plan only when asked about it)
+    except Exception as error:
+        raise ConfigError(f"{what}, which Spark cannot work out: {first_line(error)}") from None
 
 
 def as_column(value: object) -> Column:
@@ -95,13 +105,15 @@ def request(recipe: Recipe, fields: Sequence[Column], options: Sequence[Column])
     if texts:
         is_garbled = functions.array_contains(functions.array(*(_is_garbled(*one) for one in texts)), True)
         refusals = refusals.when(is_garbled, _refusal("encoding"))
+    if fields and not images and "null_as" not in recipe.options:
+        refusals = refusals.when(functions.coalesce(*(text for _, text in texts[: len(fields)])).isNull(), NO_VALUES)
     encoded, where = refusals.otherwise(encode(fields, options)), recipe.options.get("where")
     # Spark gives a UDF every row, even inside when(). So a row that is not wanted is sent as one without values.
     return encoded if where is None else functions.when(condition(where), encoded).otherwise(NO_VALUES)
 
 
 def _refusal(reason: str) -> str:
-    return f'{{"refused":"{reason}"}}'
+    return f'{IS_REFUSED}"{reason}"}}'
 
 
 def _total(sizes: Sequence[Column]) -> Column:

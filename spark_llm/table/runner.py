@@ -1,43 +1,35 @@
-"""Runs recipes over a whole table: answers each distinct request once, and joins the answers back to every row."""
+"""One call of a verb: it reads the rows once, answers requests as often as it needs, and attaches the answers once."""
 
 from __future__ import annotations
 
 import secrets
 import time
 from collections import Counter
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, ExitStack, nullcontext
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
 
-from pyspark import StorageLevel
-from pyspark.errors import AnalysisException
-from pyspark.sql import DataFrame, Row, SparkSession
+from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 
-from spark_llm.display import duration
+from spark_llm.display import counted, duration
+from spark_llm.driver import jobs
 from spark_llm.driver.backends import Backend
-from spark_llm.driver.executors import read_settings
-from spark_llm.driver.jobs import Background
-from spark_llm.errors import ConfigError, SparkLLMError, first_line, unwrap
+from spark_llm.errors import ConfigError, SparkLLMError, as_raised_in_task, unwrap
 from spark_llm.log import logger
-from spark_llm.rows.answerer import row_failure
+from spark_llm.rows.options import Options
 from spark_llm.rows.recipe import Recipe
-from spark_llm.rows.text_recipe import TextRecipe
-from spark_llm.stats import Counts, ErrorRate, Stats
-from spark_llm.table import (
-    checkpoint_commits,
-    checkpoint_format_1,
-    checkpoint_lookup,
-    columns,
-    executor_copies,
-    plan,
-    session_settings,
-)
-from spark_llm.table.checkpoint import Checkpoint
-from spark_llm.table.columns import IDENTITY
-from spark_llm.table.partition import to_records
+from spark_llm.stats import Counts, Stats
+from spark_llm.table import columns, inputs, plan
+from spark_llm.table.checkpoint.store import CheckpointStore
+from spark_llm.table.columns import IDENTITY, RECORD
+from spark_llm.table.outcome import Outcome, Result
+from spark_llm.table.sending import Sending
+from spark_llm.table.store import Store
+from spark_llm.table.workspace import Workspace
 
-_CHANGED = (
+CHANGED = (
     "The input gave other rows when Spark had to read it again: it was changed during the call, or it is not the same "
     "each time. Write it to a table of its own first, then make the call on that."
 )
@@ -46,192 +38,258 @@ _MISSING = (
     "folder and that nothing deletes from it, then make the same call again."
 )
 _TRIES_AT_THE_RESULT = 4
-_TOKENS = ("prompt_tokens", "completion_tokens")
+_BYTES_A_ROW = 300
+# Spark Connect takes a plan of fewer than 50 steps, the user's included, so no plan may deepen with each part.
+_JOINS_IN_A_PLAN = 12
 _OF_THE_SERVERS = ("retries", "restarts", "prefix_cache_queries", "prefix_cache_hits")
 
 
-class Runner:
-    """One call of a verb. Use it in a `with` block, whose end frees its copies and logs its summary."""
+@dataclass(frozen=True)
+class CallSettings:
+    """The arguments that every verb over a whole table has."""
 
-    def __init__(self, spark: SparkSession, backend: Backend, checkpoint: str | None, interval: float) -> None:
-        self.counts: Counter[str] = Counter()
+    checkpoint: str | None = None
+    checkpoint_interval: float = 180.0
+    max_requests: int | None = None
+
+
+@dataclass(frozen=True)
+class Checksum:
+    rows: int
+    hashes: int
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A copy of the input, as `plan.keyed` gives it."""
+
+    frame: DataFrame
+    names: Sequence[str]
+    parts: Mapping[str, plan.Part]
+    """By the name of the new column."""
+    extras: Sequence[str]
+    row_hash: str
+    checksum: Checksum
+
+
+@dataclass(frozen=True)
+class Requests:
+    """The distinct requests of some rows."""
+
+    frame: DataFrame
+    """`part`, IDENTITY, the `rows` that it stands for, their extras, and its `request` or its `stored` record."""
+    parts: Sequence[plan.Part]
+    count: int
+    rows: int
+    load: plan.Load
+
+
+@dataclass(frozen=True)
+class Tally:
+    """What a call adds to `stats()`."""
+
+    counts: Counter[str]
+    refused_rows: int = 0
+    """Those that failed before they became a request."""
+
+    @classmethod
+    def of_columns(cls, outcomes: Sequence[Outcome]) -> Tally:
+        return cls(sum((outcome.counts for outcome in outcomes), Counter()))
+
+
+class Runner:
+    """Use it in a `with` block, whose end frees its copies and cancels any of its jobs that still run."""
+
+    def __init__(self, spark: SparkSession, backend: Backend, settings: CallSettings, about: Mapping[str, Any]) -> None:
+        """`about` describes the call for a checkpoint's list of tasks."""
         self._spark = spark
         self._backend = backend
-        self._path = checkpoint
-        self._interval = interval
+        self._settings = settings
+        self._about = about
+        self._call = secrets.token_hex(6)
         self._began = time.monotonic()
-        self._cluster = read_settings(spark)
-        self._is_local = self._cluster.manager == "local"
-        # A second copy of what was paid for outlasts the loss of an executor.
-        self._paid_for = StorageLevel.DISK_ONLY if self._is_local else StorageLevel.DISK_ONLY_2
         self._held = ExitStack()
-        self.deployment = backend.deployment(spark)
-        self._before = Counter(backend.monitor().counts.total)
 
     def __enter__(self) -> Runner:
-        if self._path is None and self._cluster.can_resize:
+        try:
+            self._open()
+        except BaseException as error:
+            self.__exit__(None, error, None)
+            raise
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self._held.__exit__(None if error is None else type(error), error, None)
+        if ours := unwrap(error):
+            raise ours from None
+
+    def _open(self) -> None:
+        self._held.enter_context(jobs.cancelled_on_error(self._spark))
+        self.deployment = self._backend.deployment(self._spark)
+        self.workspace = Workspace(self._spark, self._held)
+        monitor, settings = self._backend.monitor(), self._settings
+        self._before = Counter(monitor.counts.total)
+        self._store = Store(self.workspace)
+        if settings.checkpoint is not None:
+            interval = settings.checkpoint_interval
+            self._store = CheckpointStore(self.workspace, settings.checkpoint, interval, self.deployment, self._about)
+        self._sending = Sending(self.workspace, self._store, self.deployment, monitor, self._call)
+
+    def answer(self, df: DataFrame, recipes: Mapping[str, Recipe]) -> Result:
+        """All the steps, for a verb that sends each row once."""
+        rows = self.read(df, recipes)
+        self.resolve(requests := self.requests(rows))
+        return self.attach(rows, [self.answers(requests, part) for part in requests.parts])
+
+    def read(self, df: DataFrame, recipes: Mapping[str, Recipe], extras: Mapping[str, Column] | None = None) -> Rows:
+        """Once, since rand() or an unordered limit would give other rows the second time.
+
+        `extras` are more columns of each request, named by the caller.
+        """
+        parts = plan.parts_of(recipes, self.deployment.info.identity)
+        frame = self.workspace.keep_input(plan.keyed(df, parts, self._store.earlier_keys, extras))
+        own = [f"c{at}" for at in range(len(df.columns))]
+        row_hash = plan.row_hash(frame, [*own, *(name for part in parts for name in part.identity)])
+        size = " + ".join(f"sum(octet_length({part.name('request')}) + {_BYTES_A_ROW})" for part in parts)
+        found = self.workspace.totals(frame, rows="count(*)", hashes=f"sum({row_hash})", size=size)
+        self.workspace.fit_to(found.size or 0, self.deployment.capacity.slots)
+        checksum = Checksum(found.rows, found.hashes or 0)
+        return Rows(frame, df.columns, dict(zip(recipes, parts, strict=True)), list(extras or ()), row_hash, checksum)
+
+    def requests(self, rows: Rows) -> Requests:
+        """Merges equal rows, and looks each up in the store."""
+        workspace, parts, identity = self.workspace, list(rows.parts.values()), ["part", *IDENTITY]
+        each = plan.stacked(rows.frame, parts, [*IDENTITY, "request"], rows.extras)
+        aggregates = ["count(*) as rows", "first(request) as request", *(f"min({one}) as {one}" for one in rows.extras)]
+        frame = each.groupBy(*identity).agg(*map(F.expr, aggregates))
+        if found := [one for part in parts if (one := self._stored(rows, part)) is not None]:
+            frame = frame.join(plan.union(found).hint("merge"), identity, "left")
+            frame = frame.withColumn("request", F.expr("if(stored is null, request, null)"))
+        frame = workspace.keep(plan.with_blocks(frame))
+        count, asked, *measures = workspace.totals(frame, count="count(*)", rows="sum(rows)", **plan.MEASURES)
+        return Requests(frame, parts, count, asked or 0, plan.Load.of(*measures))
+
+    def _stored(self, rows: Rows, part: plan.Part) -> DataFrame | None:
+        names = [name for name in (*IDENTITY, "earlier_keys") if part.name(name) in rows.frame.columns]
+        wanted = rows.frame.selectExpr(*(f"{part.name(name)} as {name}" for name in names))
+        if (found := self._store.lookup(part, wanted, rows.checksum.rows)) is None:
+            return None
+        return found.selectExpr(f"{part.number} as part", *IDENTITY, f"struct({', '.join(RECORD)}) as stored")
+
+    def resolve(self, requests: Requests, some: DataFrame | None = None) -> None:
+        """Gets answers for those that have none: for all of them, or for `some` rows of their frame."""
+        load = requests.load
+        if some is not None and load.requests:
+            load = plan.Load.of(*self.workspace.totals(some, **plan.MEASURES))
+        if not load.requests:
+            return
+        self._store.explain(requests.parts, load.requests)
+        sent, limit = self._sending.sent.requests, self._settings.max_requests
+        if limit is not None and sent + load.requests > limit:
+            so_far = f", after the {sent:,} that it has sent" if sent else ""
+            raise ConfigError(
+                f"The call needs {counted(load.requests, 'more request' if sent else 'request')}{so_far}, and "
+                f"max_requests={limit}. Raise that, or find out with llm.estimate() why there are so many."
+            )
+        if not sent and self._settings.checkpoint is None and self.workspace.cluster.can_resize:
             logger.warning(
                 "This cluster can shrink, and without a checkpoint the answers live only on its executors. "
                 "Pass checkpoint=, or write the result out at once."
             )
-        self._held.enter_context(session_settings.tuned(self._spark, session_settings.for_planning(self._spark)))
-        return self
+        self._store.prepare(requests.parts)
+        unanswered = (requests.frame if some is None else some).where("request is not null")
+        self._sending.send(unanswered, load, requests.parts)
 
-    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        self._held.close()
-        if ours := unwrap(error):
-            raise ours from None
-        if error is None:
-            meanwhile = Counter(self._backend.monitor().counts.total) - self._before
-            summary = Stats.from_counts({**self.counts, **{name: meanwhile[name] for name in _OF_THE_SERVERS}})
-            self._backend.monitor().rows_of_last_summary = summary.rows
-            say = logger.warning if summary.errors else logger.info
-            say("Done in %s. %s", duration(time.monotonic() - self._began), summary)
+    def answers(self, requests: Requests, part: plan.Part) -> DataFrame:
+        """IDENTITY, and the `details` as `answer`, for each request of a part that has an answer so far."""
+        records = [new.selectExpr(*RECORD, "false as reused") for new in self._store.committed(part)]
+        if "stored" in requests.frame.columns:
+            stored = requests.frame.where(f"part = {part.number} and stored is not null")
+            records.append(stored.selectExpr("stored.*", "true as reused"))
+        if not records:
+            nulls = [f"cast(null as {kind}) as {name}" for name, kind in RECORD.items()]
+            records.append(self._spark.range(0).selectExpr(*nulls, "false as reused"))
+        return plan.union(records).select(*IDENTITY, columns.details(part.recipe).alias("answer"))
 
-    def keep(self, frame: DataFrame, level: StorageLevel = StorageLevel.DISK_ONLY) -> DataFrame:
-        """A copy that lasts until the call ends."""
-        return self._held.enter_context(executor_copies.kept(frame, level, self._kept_in_checkpoint))
+    def joined(self, rows: Rows, answers: Sequence[DataFrame]) -> DataFrame:
+        """The input's columns, each part's answer_N, the row's `hash`, and whether an answer `is_missing`."""
+        parts, workspace = list(rows.parts.values()), self.workspace
+        own = [f"c{at}" for at in range(len(rows.names))]
+        is_asked = [f"{part.name('request')} != '{inputs.NO_VALUES}' as {part.name('is_asked')}" for part in parts]
+        identities = [name for part in parts for name in part.identity]
+        frame = rows.frame.selectExpr(*own, *identities, *is_asked, f"{rows.row_hash} as hash")
+        for part, found in zip(parts, answers, strict=True):
+            if part.number and part.number % _JOINS_IN_A_PLAN == 0:
+                frame = workspace.keep(frame)
+            renamed = [f"{name} as {part.name(name)}" for name in (*IDENTITY, "answer")]
+            found = found.selectExpr(*renamed, f"true as {part.name('is_found')}")
+            # A broadcast would bring the answers to the driver.
+            frame = frame.join(found.hint("merge"), part.identity, "left")
+        lacking = ", ".join(f"{part.name('is_asked')} and {part.name('is_found')} is null" for part in parts)
+        is_missing = f"array_contains(array({lacking}), true) as is_missing"
+        return frame.selectExpr(*own, *(part.name("answer") for part in parts), "1 as weight", "hash", is_missing)
 
-    def _kept_in_checkpoint(self, frame: DataFrame) -> AbstractContextManager[DataFrame]:
-        if self._path is None:
-            raise ConfigError(
-                "This platform keeps no DataFrames, so the call needs a folder for its work. Pass checkpoint=, such as "
-                "'/Volumes/catalog/schema/volume/run-1'."
-            )
-        return Checkpoint(self._spark, self._path).kept(frame)
+    def stage(self, rows: Rows, requests: Requests) -> DataFrame:
+        """The rows with their `details`, for a later stage of the call to read."""
+        frame = self.joined(rows, [self.answers(requests, part) for part in requests.parts])
+        changed = F.raise_error(as_raised_in_task(SparkLLMError(CHANGED)))
+        answers = [
+            F.when(F.col("is_missing"), changed).otherwise(F.col(part.name("answer"))) for part in requests.parts
+        ]
+        return frame.select(*(f"c{at}" for at in range(len(rows.names))), *answers).toDF(*rows.names, *rows.parts)
 
-    def detached(self, frame: DataFrame) -> DataFrame:
-        """A copy that outlasts the call, kept where the results of `answer` are."""
-        copy = self._copied(frame, None if self._path is None else Checkpoint(self._spark, self._path), self._paid_for)
-        copy.count()  # a copy on the executors is made by the first action
-        return copy
+    def attach(self, rows: Rows, answers: Sequence[DataFrame]) -> Result:
+        """The last step. `answers` has a frame for each part, as `answers()` gives them."""
+        options = {name: part.recipe.options for name, part in rows.parts.items()}
+        return self.finish(self.joined(rows, answers), rows.names, options, rows.checksum)
 
-    def add_counts(self, counts: Mapping[str, int]) -> None:
-        self.counts.update(counts)
-        self._backend.monitor().add_counts(Counts(dict(counts)))
-
-    def answer(self, df: DataFrame, recipes: Mapping[str, Recipe]) -> DataFrame:
-        """`df` with a column for each recipe, as a copy that needs neither the input nor the servers."""
-        saved = None if self._path is None else Checkpoint(self._spark, self._path)
-        call = secrets.token_hex(6)
-        parts = [self._part(number, recipe, saved) for number, recipe in enumerate(recipes.values())]
-        # Read once: rand() or an unordered limit would give other rows the second time.
-        rows = self.keep(plan.keyed(df, parts))
-        stored = [self._stored(rows, part, saved) if saved else None for part in parts]
-        requests = self.keep(plan.with_blocks(plan.without_answered(plan.distinct_requests(rows, parts), stored)))
-        load = plan.measure(requests)
-
-        tasks = plan.task_count(load, self.deployment.capacity)
-        if saved:  # each commit is a round of tasks of its own
-            tasks = min(tasks, self.deployment.capacity.slots)
-        settings = session_settings.for_requests(load.mean_bytes * load.skew, tasks)
-        with (
-            session_settings.tuned(self._spark, settings),
-            self._backend.monitor().progress.towards(load.requests, call),
-        ):
-            new = self._send(requests, tasks, parts, saved, call) if load.requests else []
-            found = [[one for one in (*new[at : at + 1], old) if one is not None] for at, old in enumerate(stored)]
-            records = [plan.union(frames or [columns.no_records(self._spark)]) for frames in found]
-            names = [f"c{index}" for index in range(len(df.columns))]
-            result, groups = self._secured(plan.joined(rows, names, parts, records, self.keep), parts, saved)
-            self._count(call, groups, load, new)
-
-        if (sum(group.rows for group in groups), sum(group.hashes for group in groups)) != load.checksum:
-            raise SparkLLMError(_CHANGED)
-        if not all(group.found for group in groups):
-            raise SparkLLMError(_MISSING if saved else _CHANGED)
-        for part in parts:
-            _check_errors(part.recipe, [group for group in groups if group.part == part.number])
-        return result.select(*names, *(part.name("answer") for part in parts)).toDF(*df.columns, *recipes)
-
-    def _part(self, number: int, recipe: Recipe, saved: Checkpoint | None) -> plan.Part:
-        old_task = None
-        if saved and saved.has("", 1) and isinstance(recipe, TextRecipe) and recipe.template:
-            old_task = old if saved.has(old := checkpoint_format_1.fingerprint(recipe, self.deployment), 1) else None
-        return plan.Part(number, recipe, recipe.fingerprint(self.deployment.info.identity), old_task)
-
-    def _stored(self, rows: DataFrame, part: plan.Part, saved: Checkpoint) -> DataFrame | None:
-        task, old_task, context = part.task, part.format_1_task, self.deployment.info.max_model_len
-        if not (old_task or saved.has(task)):
-            return None
-        wanted = self.keep(part.of(rows, *IDENTITY, *["format_1_key"] * bool(old_task)).drop("part").distinct())
-        stored = self.keep(checkpoint_lookup.stored_answers(wanted, part.recipe, saved, task, old_task, context))
-        if old_task and (count := stored.where("truncated is null").count()):
-            checkpoint_format_1.warn(count, self.deployment)
-        return stored
-
-    def _send(
-        self, requests: DataFrame, tasks: int, parts: list[plan.Part], saved: Checkpoint | None, call: str
-    ) -> list[DataFrame]:
-        """Each part's new answers, as records."""
-        capacity = self.deployment.capacity
-        answer = partial(to_records, [part.recipe for part in parts], self.deployment.connector, call)
-        schema = f"part int, {columns.RECORD_SCHEMA}"
-
-        def split(records: DataFrame) -> list[DataFrame]:
-            return [records.where(F.col("part") == part.number).drop("part") for part in parts]
-
-        ordered = plan.in_prefix_order(requests.where("request is not null").drop("rows"), tasks)
-        if saved is None:
-            return split(self.keep(ordered.mapInPandas(answer, schema), self._paid_for))
-        saved.check_shared(1 if self._is_local else capacity.slots)
-
-        def commit(some: DataFrame, size: int) -> None:
-            records = some.mapInPandas(answer, schema)
-            with executor_copies.kept(records, instead=saved.kept) if parts[1:] else nullcontext(records) as once:
-                for part, own in zip(parts, split(once), strict=True):
-                    saved.write(part.task, part.number, own, size)
-
-        with Background(self._spark, "answer the rows") as jobs:
-            queue = self.keep(checkpoint_commits.numbered(ordered))
-            checkpoint_commits.run_commits(queue, tasks, commit, jobs.submit, capacity, self._interval)
-        return [saved.read_new(part.task, part.number) for part in parts]
-
-    def _secured(
-        self, result: DataFrame, parts: list[plan.Part], saved: Checkpoint | None
-    ) -> tuple[DataFrame, list[Row]]:
-        tries = 0
-        while True:
+    def finish(
+        self,
+        frame: DataFrame,
+        names: Sequence[str],
+        new: Mapping[str, Options],
+        seen: Checksum,
+        tally: Callable[[Sequence[Outcome]], Tally] = Tally.of_columns,
+    ) -> Result:
+        """Secures a frame as `joined` gives it, checks that it stands for the rows that were read, and counts."""
+        aggregates = {"rows": "sum(weight)", "hashes": "sum(hash)", "missing": "count_if(is_missing)"}
+        for number, options in enumerate(new.values()):
+            answer = f"answer_{number}"
+            if not options.get("details"):  # the text would be there twice
+                frame = frame.withColumn(answer, F.col(answer).dropFields("text", "reasoning"))
+            has_guesses = "decided_by" in frame.schema[answer].dataType.names  # type: ignore[attr-defined]
+            aggregates[answer] = Outcome.aggregates(answer, has_guesses)
+        for tries in range(1, _TRIES_AT_THE_RESULT + 1):
             try:
-                copy = self._copied(result, saved, self._paid_for)
-                return copy, plan.outcomes(copy, parts).collect()
+                secured = self._store.secure(frame)
+                found = self.workspace.totals(secured, **aggregates)
+                break
             except Exception as error:
-                tries += 1
                 if "CHECKPOINT_RDD_BLOCK_ID_NOT_FOUND" not in str(error) or tries == _TRIES_AT_THE_RESULT:
                     raise
+        if Checksum(found.rows or 0, found.hashes or 0) != seen:
+            raise SparkLLMError(CHANGED)
+        if found.missing:
+            raise SparkLLMError(CHANGED if self._settings.checkpoint is None else _MISSING)
+        outcomes = [Outcome.of(found[f"answer_{number}"], options) for number, options in enumerate(new.values())]
+        self._store.close()
+        self._report(outcomes, tally(outcomes))
+        return Result(secured, names, new, outcomes)
 
-    def _copied(self, frame: DataFrame, saved: Checkpoint | None, level: StorageLevel) -> DataFrame:
-        if saved:
-            try:
-                return saved.keep(frame)
-            except (SparkLLMError, AnalysisException) as error:  # a read-only folder, a type that Parquet lacks
-                logger.warning("The result is kept on the executors, so write it out soon. %s", first_line(error))
-        return executor_copies.detached(frame, level)
-
-    def _count(self, call: str, groups: list[Row], load: plan.Load, new: list[DataFrame]) -> None:
+    def _report(self, outcomes: Sequence[Outcome], tally: Tally) -> None:
         """Tasks count only what they send, twice if Spark runs them again, and not at all if they cannot be heard."""
-        monitor = self._backend.monitor(fresh=True)
-        heard = Counter(monitor.counts.by_call.get(call))
-        true = Counter({name: sum(group[name] or 0 for group in groups) for name in ("rows", "cut_off", "truncated")})
-        for group in groups:
-            true.update({f"error.{group.error_kind}": group.rows} if group.error_kind else {})
-        true["reused_rows"] = true["rows"] - load.requests + min(heard["reused_rows"], load.requests)
-        true.update({name: heard[name] for name in _TOKENS})
-        if new and heard["rows"] < load.requests:
-            for name, tokens in zip(_TOKENS, plan.union(new).agg(*map(F.sum, _TOKENS)).collect()[0], strict=True):
-                true[name] = max(true[name], tokens or 0)
-        self.counts.update(true)
-        examples = {group.error_kind: group.example for group in groups if group.error_kind}
+        monitor, sent = self._backend.monitor(fresh=True), self._sending.sent
+        heard, true = Counter(monitor.counts.by_call.get(self._call)), Counter(tally.counts)
+        with_request = true["rows"] - true["skipped"] - true["classifier_rows"] - tally.refused_rows
+        true["reused_rows"] = max(0, with_request - sent.requests) + min(heard["reused_rows"], sent.requests)
+        for name, tokens in (("prompt_tokens", sent.prompt_tokens), ("completion_tokens", sent.completion_tokens)):
+            true[name] = heard[name] if heard["rows"] >= sent.requests else max(heard[name], tokens)
         names = {*true, *heard}.difference(_OF_THE_SERVERS)
+        examples = dict(outcome.example for outcome in outcomes if outcome.example)
         monitor.add_counts(Counts({name: true[name] - heard[name] for name in names}, {}, examples))
-
-
-def _check_errors(recipe: Recipe, groups: list[Row]) -> None:
-    if failed := [group for group in groups if group.error_kind]:
-        kind, message = failed[0].error_kind, failed[0].example
-        if recipe.options.get("on_error") == "raise":
-            raise row_failure(kind, message)
-        rows, errors = (
-            sum(group.rows for group in some) for some in ([one for one in groups if not one.is_skipped], failed)
-        )
-        ErrorRate(recipe.options.get("max_error_rate"), rows, errors, f"{kind}: {message}").check()
+        monitor.progress.update(now=True, is_lazy=False)
+        meanwhile = Counter(monitor.counts.total) - self._before
+        summary = Stats.from_counts({**true, **{name: meanwhile[name] for name in _OF_THE_SERVERS}})
+        monitor.rows_of_last_summary = summary.rows
+        say = logger.warning if summary.errors else logger.info
+        say("Done in %s. %s", duration(time.monotonic() - self._began), summary)

@@ -22,6 +22,7 @@ from spark_llm.testing import model
 from spark_llm.testing.api import Api, Json, Refusal, prompts_of
 from spark_llm.testing.front_end import FrontEnd
 from spark_llm.testing.gpu import Gpu, PrefixCache
+from spark_llm.transport.messages import SIMULATED, VARIANT_HEADER
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
@@ -45,9 +46,9 @@ class Server:
         self._options = options
         self._gpu = Gpu(options.max_num_seqs, options.sim_speed)
         self._front = FrontEnd(options.api_server_count, options.sim_speed)
-        self._adapters = [entry.split("=")[0] for entry in options.lora_modules]
+        self._adapters = dict(entry.partition("=")[::2] for entry in options.lora_modules)
         self._names = options.served_model_name or [options.model]
-        self._api = Api(self._gpu, self._front, self._names + self._adapters, options)
+        self._api = Api(self._gpu, self._front, [*self._names, *self._adapters], options)
         self._key = options.api_key or os.environ.get("VLLM_API_KEY")
         self._random = random.Random(0)
         self._in_flight = 0
@@ -150,7 +151,8 @@ class Server:
         faults = self._faults
         if self._in_flight > faults.get("max_in_flight", self._in_flight):
             raise Refusal(429, "Too many requests are in flight.")
-        if self._random.random() < faults.get("fail_rate", 0):
+        has_run_out = self._gpu.sequences >= faults.get("fail_after", math.inf)
+        if has_run_out or self._random.random() < faults.get("fail_rate", 0):
             raise Refusal(faults.get("status", 500), "A simulated fault.")
         if times_seen > int(asked.get("times") or times_seen):
             return
@@ -180,8 +182,10 @@ class Server:
     async def _models(self, request: web.Request) -> web.Response:
         shared = {"object": "model", "root": self._options.model, "max_model_len": self._options.max_model_len}
         data = [{"id": name, "parent": None, **shared} for name in self._names]
-        data += [{"id": name, "parent": self._names[0], **shared} for name in self._adapters]
-        return self._unauthorized(request) or _json({"object": "list", "data": data})
+        data += [
+            {"id": name, "parent": self._names[0], **shared, "root": path} for name, path in self._adapters.items()
+        ]
+        return self._unauthorized(request) or _json({"object": "list", "data": data}, 200, {VARIANT_HEADER: SIMULATED})
 
     async def _metrics(self, request: web.Request) -> web.Response:
         gpu = self._gpu

@@ -31,7 +31,7 @@ class _Member:
 
 
 class Balancer:
-    def __init__(self, addresses: Sequence[Address], trivial: Request, check: Callable[[Address], bool]) -> None:
+    def __init__(self, addresses: Sequence[Address], trivial: Request, check: Callable[[Address], bool] | None) -> None:
         """Among several URLs, each gets rows once `check` has reached it. That raises if it has other weights."""
         self._check = check
         self.patience = PATIENCE
@@ -60,7 +60,7 @@ class Balancer:
 
     async def _post_to(self, member: _Member, request: Request) -> Attempt:
         address = member.connection.address
-        if len(self._members) > 1:
+        if self._check and len(self._members) > 1:
             member.check = member.check or asyncio.ensure_future(asyncio.to_thread(self._check, address))
             if not await asyncio.shield(member.check):
                 member.check = None

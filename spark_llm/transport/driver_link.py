@@ -29,7 +29,6 @@ class ServerStatus(msgspec.Struct):
     gpus: list[str]
     tasks: int
     log: str
-    format_1_identity: str = ""
     progress: str = ""
     pid: int | None = None
     url: str | None = None
@@ -55,6 +54,8 @@ class Instructions(msgspec.Struct):
     round: int | None = None
     """A new number asks for a fresh heartbeat."""
     log_lines: int = 0
+    ended_calls: list[str] = []
+    """Their tasks are to hand in what they have."""
 
 
 class QuotaRequest(msgspec.Struct, tag=True):
@@ -70,6 +71,7 @@ class QuotaRequest(msgspec.Struct, tag=True):
 class Grant(msgspec.Struct):
     requests: int
     interval: float
+    ended_calls: list[str] = []
 
 
 class TaskEnd(msgspec.Struct, tag=True):

@@ -17,6 +17,9 @@ EMBEDDINGS = "/v1/embeddings"
 SCORE = "/v1/score"
 TOKENIZE = "/tokenize"
 DETOKENIZE = "/detokenize"
+SIMULATED = "simulated"
+"""The variant of the simulated engine, whose answers must never pass for a model's. It says so in a header."""
+VARIANT_HEADER = "X-Spark-LLM-Variant"
 
 
 class Failure(Enum):
@@ -132,6 +135,12 @@ class ServerInfo:
     """The repository or folder behind the served name."""
     identity: str = ""
     """A hash of the files and options that a server of ours loaded."""
+    variant: str = ""
+    """What also decides its answers, but is not in a checkpoint's keys: a hash of pooling modules, or SIMULATED."""
+    commit: str | None = None
+    """Of the model's repository, or a hash of its folder."""
+    adapters: tuple[tuple[str, str], ...] = ()
+    """The name and the path of each, on a server that someone else runs."""
     sample_prompt: str = ""
     """A short chat as the server renders it, where it will say."""
     owner: str | None = None
@@ -142,6 +151,15 @@ class ServerInfo:
     """The model's special tokens and its chat template's markup, other than those that all models are guarded from."""
     gives_logits: bool = False
     """Whether it is known to give logits in place of log-probabilities."""
+
+    @property
+    def is_simulated(self) -> bool:
+        return self.variant == SIMULATED
+
+    @property
+    def loaded(self) -> str:
+        """Equal for two servers that give the same answers."""
+        return self.identity + self.variant
 
 
 class Transport(Protocol):

@@ -21,9 +21,16 @@ def text(number, topic):
 
 TRUTH = {text(number, topic := rng.choice([*TOPICS])): topic for number in range(2000)}
 FAINT = {f"{number} faint": "odd" if rng.random() < 0.06 else "food" for number in range(1500)}
-RISKS = {
-    f"{number} {'fire' if (yes := number % 200 == 0) else 'fine'}": "Yes" if yes else "No" for number in range(24_000)
-}
+
+
+def risk(number):
+    """A quarter of the yeses lack the word that gives the others away, and a few noes have it."""
+    is_yes = number % 50 == 0
+    word = "fire" if (number % 200 != 50 if is_yes else number % 150 == 7) else rng.choice(["fine", "warm"][is_yes:])
+    return f"{number} {word}", "Yes" if is_yes else "No"
+
+
+RISKS = dict(map(risk, range(8000)))
 
 
 @pytest.fixture(scope="module")
@@ -69,12 +76,16 @@ def test_the_promise_holds_with_fewer_calls_and_a_resume_pays_for_nothing(spark,
             (sorted(done.select("text", "truth", "label.value", "label.decided_by").collect(), key=str), sent(url))
         )
     (rows, calls), (again, more) = results
-    assert (len(rows), again == rows, more, calls < 1500) == (2302, True, 0, True)
+    assert len(rows) == 2302
+    assert again == rows
+    assert more == 0, "a resume must send nothing"
+    assert calls < 1500
     assert sum(row.value == row.truth for row in rows) >= 0.9 * len(rows)
     asked = {row.text for row in rows if row.decided_by == "model"}
     assert len(asked) <= calls <= len(asked) + 70  # the batch that had the bad row is sent again
     assert llm.stats().classifier_rows == 2 * sum(row.decided_by == "classifier" for row in rows)
-    assert (llm.stats().rows, "lowest first" in caplog.text) == (2 * 2302, True)
+    assert llm.stats().rows == 2 * 2302
+    assert "lowest first" in caplog.text
 
 
 @pytest.mark.slow
@@ -92,10 +103,12 @@ def test_a_rare_label_that_is_lost_is_named_and_embeddings_can_find_it(spark, ll
     assert done.where("vector is null").first().label.decided_by == "model"
 
 
-def test_filter_keeps_its_promise_for_one_row_in_200(spark, llm, url):
-    kept = llm.filter(frame(spark, RISKS), "{text}", recall=0.8, precision=0.8).collect()
+def test_filter_keeps_its_promise_for_one_row_in_50_that_no_word_gives_away(spark, llm, url):
+    kept = llm.filter(frame(spark, RISKS), "{text}", recall=0.85, precision=0.85).collect()
     found = sum(row.truth == "Yes" for row in kept)
-    assert (found >= 0.8 * 120, found >= 0.8 * len(kept), sent(url) < 20_000) == (True, True, True)
+    assert found >= 0.85 * 160
+    assert found >= 0.85 * len(kept)
+    assert sent(url) < 0.9 * len(RISKS)
 
 
 def test_filter_never_takes_a_failed_row_for_a_no(spark, llm):
@@ -122,3 +135,12 @@ def test_a_mistake_is_named_before_any_request(spark, llm, url):
         with pytest.raises(ConfigError, match=message):
             llm.classify(df, "{text}", labels, **options)
     assert sent(url) == 0
+
+
+def test_a_stored_answer_beats_a_guess_when_the_table_grows(spark, llm, tmp_path):
+    def asked(rows):
+        df = frame(spark, dict(list(TRUTH.items())[:rows]))
+        done = llm.classify(df, "{text}", list(TOPICS), agreement=0.8, details=True, checkpoint=tmp_path)
+        return {row.text for row in done.where("label.decided_by = 'model'").collect()}
+
+    assert asked(1000) < asked(2000)

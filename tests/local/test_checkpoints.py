@@ -5,6 +5,7 @@ import pytest
 from pyspark.sql import functions as F
 
 from spark_llm import ConfigError, ServerLostError, SparkLLMError
+from spark_llm.table.checkpoint import commits
 from tests.fixtures import calls
 from tests.support import ROOT, control, in_background, numbered, of, prompts, sent, simulated, wait_until
 
@@ -152,7 +153,7 @@ def test_the_callers_job_group_cancels_it(spark, llm, server, tmp_path):
 def test_a_damaged_file_costs_only_its_rows(spark, llm, server, tmp_path):
     for rows in (10, 14):
         llm.generate(numbered(spark, rows, 1), "{prompt}", checkpoint=tmp_path, cache=False)
-    newest = max(tmp_path.glob("spark-llm-format-*/**/*.parquet"), key=lambda path: path.stat().st_mtime)
+    newest = max(tmp_path.glob("spark-llm-format-*/*/*commit*/*.parquet"), key=lambda path: path.stat().st_mtime)
     newest.write_bytes(newest.read_bytes()[:100])
     sent(server)
     done = llm.generate(numbered(spark, 14, 1), "{prompt}", checkpoint=tmp_path, cache=False)
@@ -177,7 +178,7 @@ def test_two_jobs_at_once_lose_and_double_nothing(spark, llm, server, tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("sales/part-0.parquet", "holds something else"), ("spark-llm-format-3/a/b.parquet", "has format 3")],
+    [("sales/part-0.parquet", "holds something else"), ("spark-llm-format-4/a/b.parquet", "has format 4")],
 )
 def test_a_folder_that_is_not_ours_is_refused_and_left_alone(spark, llm, server, tmp_path, name, message):
     (tmp_path / name).parent.mkdir(parents=True)
@@ -188,10 +189,11 @@ def test_a_folder_that_is_not_ours_is_refused_and_left_alone(spark, llm, server,
     assert sent(server) == 0
 
 
-def test_a_checkpoint_that_cannot_be_written_says_so(spark, llm, server, tmp_path):
-    (tmp_path / "file").touch()
-    with pytest.raises(SparkLLMError, match=r"cannot be written.*holds is safe"):
-        llm.generate(prompts(spark, ["a"]), "{prompt}", checkpoint=tmp_path / "file/below")
+def test_a_checkpoint_that_cannot_be_written_is_refused_at_once(spark, llm, server, tmp_path):
+    (tmp_path / "spark-llm-format-3").touch()  # root can write to a folder whatever its mode
+    for path in (tmp_path, tmp_path / "spark-llm-format-3/below"):
+        with pytest.raises(SparkLLMError, match=r"cannot be written.*holds is safe"):
+            llm.generate(prompts(spark, ["a"]), "{prompt}", checkpoint=path)
     assert sent(server) == 0
 
 
@@ -236,3 +238,39 @@ def test_every_format_serves_the_calls_that_wrote_it(spark, tmp_path, caplog):
             assert f"{plain[0]} {sampled}" in drawn
         assert "This call sets dtype." in caplog.text
         assert list(map(of, calls.mangled_by_format_1(spark, llm, path))) == [["Hi"], ["costs 1000~q7z~ each"]]
+
+
+def test_changed_bytes_without_hadoops_checksum_are_passed_over(spark, llm, server, tmp_path):
+    df = prompts(spark, ["The total is 500"])
+    llm.generate(df, "{prompt}", checkpoint=tmp_path, cache=False)
+    (stored,) = tmp_path.glob("spark-llm-format-*/*/*commit*/*.parquet")
+    stored.with_name(f".{stored.name}.crc").unlink()
+    assert b"is 500" in stored.read_bytes()
+    stored.write_bytes(stored.read_bytes().replace(b"is 500", b"is 900"))
+    assert of(llm.generate(df, "{prompt}", checkpoint=tmp_path, cache=False)) == ["The total is 500"]
+
+
+def test_the_copy_of_the_users_columns_is_private(spark, llm, tmp_path):
+    llm.generate(prompts(spark, ["a"]).withColumn("ssn", F.lit("078-05-1120")), "{prompt}", checkpoint=tmp_path)
+    holders = [file for file in tmp_path.rglob("*.parquet") if b"078-05-1120" in file.read_bytes()]
+    assert [file.stat().st_mode & 0o077 for file in holders] == [0]
+
+
+@pytest.mark.parametrize("name", ["out/_checkpoint", "out/.saved", "table/saved", "results.jsonl"])
+def test_a_checkpoint_that_an_output_would_delete_or_be_taken_for_is_refused(spark, llm, server, tmp_path, name):
+    (tmp_path / "table").mkdir()
+    (tmp_path / "table/_SUCCESS").touch()
+    with pytest.raises(ConfigError, match=r"inside an output's folder|looks like a file for the results"):
+        llm.generate(prompts(spark, ["a"]), "{prompt}", checkpoint=tmp_path / name)
+    assert sent(server) == 0
+
+
+def test_small_commits_are_merged_and_still_serve(spark, llm, server, tmp_path, monkeypatch):
+    monkeypatch.setattr(commits, "_SMALL_ONES_WORTH_MERGING", 2)
+    for rows in (1, 2, 3):
+        llm.generate(numbered(spark, rows, 1), "{prompt}", checkpoint=tmp_path, cache=False)
+    (merged,) = tmp_path.glob("*/*/*-merged-2")
+    for name in (merged / "_replaces").read_text().split()[:-1]:
+        shutil.rmtree(merged.with_name(name))
+    done = llm.generate(numbered(spark, 3, 1), "{prompt}", checkpoint=tmp_path, max_requests=0)
+    assert of(done) == ["row 0", "row 1", "row 2"]

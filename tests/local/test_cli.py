@@ -12,21 +12,23 @@ import pyarrow.parquet
 import pytest
 
 from spark_llm import testing
-from spark_llm.cli import batch, main, run, session
+from spark_llm.cli import main, run, session
 from tests.local.test_batch import line as batch_line
 from tests.support import control, simulated_endpoint
 
 
 @pytest.fixture(scope="module")
 def url(tmp_path_factory):
-    with simulated_endpoint(tmp_path_factory.mktemp("sim"), "--max-model-len", "99") as address:
+    labels = tmp_path_factory.mktemp("sim") / "labels.json"
+    labels.write_text(json.dumps({'"one': "Yes", "two": "No", "three": "Yes"}))
+    with simulated_endpoint(labels.parent, "--max-model-len", "99", labels=labels) as address:
         yield address
 
 
 @pytest.fixture
 def cli(spark, url, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    for module in (batch, run, session):
+    for module in (run, session):
         monkeypatch.setattr(module, "open_session", lambda *_, **__: nullcontext(spark))
 
     def call(words):
@@ -162,7 +164,7 @@ def test_the_other_verbs_and_the_shape_of_the_output(cli, tmp_path):
     assert flat[0] == {"group": "b", "text": '"one', "answer": "x", "said": '"one', "n": 1}
     (tmp_path / "labels.txt").write_text("p: the first\nq\n")
     assert [row["label"] in "pq" for row in result("classify --labels labels.txt --agreement 0.9")] == [True] * 3
-    assert result("filter --where \"text = 'absent'\"") == []
+    assert [row["text"] for row in result("filter --max-tokens 5")] == ['"one', "three"]
     assert result("summarize --instruction Sum. --by Group") == [
         {"group": "a", "summary": "two\n\nSum."},
         {"group": "b", "summary": '"one\n\nthree\n\nSum.'},
@@ -253,3 +255,16 @@ def test_a_filter_that_keeps_nothing_keeps_the_types_and_one_with_a_failed_row_f
         "int64",
         "list<element: double>",
     ]
+
+
+def test_a_command_that_fails_goes_on_from_a_checkpoint_of_its_own(cli, url, tmp_path):
+    (tmp_path / "in.csv").write_text("\n".join(["text", *(f"row {n}" for n in range(40))]))
+    control(url, "DELETE")
+    control(url, "POST", fail_after=30, status=401)
+    words = "run in.csv out.csv --prompt '{text}' --max-concurrency 2"
+    assert "--api-key" in cli(words)
+    control(url, "DELETE")
+    assert cli(words) == 0
+    assert control(url)["requests"] < 15
+    assert len(cells(tmp_path / "out.csv")) == 40
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["in.csv", "out.csv"]

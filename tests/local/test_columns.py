@@ -75,7 +75,9 @@ def test_where_sends_only_the_rows_that_match(spark, llm, server):
 def test_a_quick_look_does_not_pay_for_an_arrow_batch(spark, llm, server):
     control(server, "POST", speed=0.2)
     df = numbered(spark, 1_000_000, 1).withColumn("answer", llm.udf(temperature=1)("prompt"))
-    assert [row.answer[:5] for row in df.take(5)] == [f"row {number}" for number in range(5)]
+    # Spark moves the limit of a plain take() ahead of the UDF, but not past a filter on its answers.
+    rows = df.where("answer is not null").take(5)
+    assert [row.answer[:5] for row in rows] == [f"row {number}" for number in range(5)]
     wait_until(lambda: not control(server)["in_flight"])
     assert sent(server) < 5000
 

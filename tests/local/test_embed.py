@@ -18,7 +18,7 @@ def test_distinct_texts_are_paid_once_stored_as_floats_and_resumed(spark, tmp_pa
 
         lazy = answers(df.selectExpr("id", "concat('A ', prompt) as text"), llm.embed_udf(dimensions=8)("text"))
         assert run(dimensions=8) == (lazy, 100)
-        assert pyarrow.parquet.read_schema(next(tmp_path.glob("*format*/**/*.parquet"))).field(
+        assert pyarrow.parquet.read_schema(next(tmp_path.glob("*format*/*/*commit*/*.parquet"))).field(
             "vector"
         ).type == pa.list_(pa.field("element", pa.float32()))
         (*good, null, long), paid = run(dimensions=8, details=True)
@@ -27,5 +27,5 @@ def test_distinct_texts_are_paid_once_stored_as_floats_and_resumed(spark, tmp_pa
 
         found = llm.estimate(df, "A {prompt}", dimensions=8)
         assert (found.rows, found.requests, found.prompt_tokens, found.too_long_rows) == (302, 101, 300, 1)
-        with pytest.raises(ConfigError, match="Unknown option 'max_tokens'"):
+        with pytest.raises(ConfigError, match="embed does not take max_tokens"):
             llm.embed(df, "{prompt}", max_tokens=5)

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
@@ -121,3 +122,12 @@ def test_urls_with_different_weights_are_refused(spark, tmp_path):
             with pytest.raises(ConfigError, match="different weights"), unwrapping():
                 answers(numbered(spark, 50, 1), made_while_one_was_down("prompt"))
             assert control(urls[1])["requests"] == 0
+
+
+def test_two_threads_first_calls_share_one_limit(spark, tmp_path):
+    with simulated_endpoint(tmp_path) as url:
+        llm, df = Endpoint(url, max_concurrency=6), numbered(spark, 100, 4, "[sim:delay=0.05] ")
+        with ThreadPoolExecutor(2) as pool:
+            udfs = list(pool.map(lambda _: llm.udf(), range(2)))
+            list(pool.map(lambda udf: answers(df, udf("prompt")), udfs))
+        assert control(url)["peak_in_flight"] <= 6

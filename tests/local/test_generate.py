@@ -3,6 +3,8 @@ import json
 import logging
 import random
 import re
+import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pandas as pd
@@ -11,7 +13,8 @@ from pyspark.sql import functions as F
 
 from spark_llm import ConfigError, InferenceError
 from spark_llm.table import plan
-from tests.support import answers, control, of, prompts, sent
+from spark_llm.table.columns import IDENTITY
+from tests.support import answers, control, in_background, numbered, of, prompts, sent, wait_until
 from tests.unit.answering import recipe_for
 
 
@@ -28,7 +31,10 @@ def test_duplicates_are_paid_once_and_every_row_and_column_comes_back(spark, llm
         ({"k": n}, t and f"Q: {t}") for n, t in enumerate(texts)
     ]
     assert sent(server) == 7
-    assert (llm.stats().rows - before.rows, llm.stats().reused_rows - before.reused_rows) == (200, 192)
+    after = llm.stats()
+    assert after.rows - before.rows == 200
+    assert after.skipped - before.skipped == 20
+    assert after.reused_rows - before.reused_rows == 173
 
 
 def test_details_have_the_same_shape_as_the_udfs(spark, llm):
@@ -47,7 +53,7 @@ def test_shared_prefixes_go_together_and_a_prefix_common_to_all_does_not_make_on
     texts = [f"{'rule ' * 300} {f'doc{doc} ' * 100} question {n}" for doc in range(8) for n in range(10)]
     random.Random(0).shuffle(texts)
     part = plan.Part(0, recipe_for("{prompt}"))
-    requests = plan.distinct_requests(plan.keyed(prompts(spark, texts), [part]), [part])
+    requests = plan.stacked(plan.keyed(prompts(spark, texts), [part]), [part], [*IDENTITY, "request"])
     partitions = plan.in_prefix_order(plan.with_blocks(requests), 4).rdd.glom().collect()
     assert [len(partition) for partition in partitions] == [20] * 4
     order = [re.search(r"doc\d", row.request)[0] for partition in partitions for row in partition]
@@ -131,3 +137,31 @@ def test_an_answer_is_cut_only_at_the_users_own_limit(spark, llm):
         assert answer.text == "The total"
         assert "context of 300" in answer.error.message
     assert of(llm.generate(df, "{prompt}", max_tokens=1)) == ["The"]
+
+
+def test_calls_in_a_loop_do_not_square_the_plans_size(spark, llm):
+    df = prompts(spark, ["a"])
+    for number in range(3):
+        df = llm.generate(df, "{prompt}", output=f"answer_{number}")
+    assert df._jdf.queryExecution().optimizedPlan().stats().sizeInBytes() < 2**70
+
+
+def test_a_template_reads_the_columns_of_an_aliased_join(spark, llm):
+    one = spark.createDataFrame([(1, "x")], "id long, p string")
+    joined = one.alias("a").crossJoin(one.selectExpr("upper(p) p").alias("b"))
+    assert llm.generate(joined, "{a.p} vs {b.p}").collect() == [(1, "x", "X", "x vs X")]
+
+
+def test_an_interrupt_stops_the_requests(spark, llm, server):
+    def interrupt():
+        wait_until(lambda: control(server)["in_flight"])
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # as Jupyter sets it, in place of PySpark's
+    try:
+        in_background(interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            llm.generate(numbered(spark, 500, 1, "[sim:delay=600] "), "{prompt}")
+    finally:
+        signal.signal(signal.SIGINT, usual)
+    wait_until(lambda: not control(server)["in_flight"])

@@ -19,6 +19,10 @@ MISTAKES = {
     "Did you mean 'temperature'?\n": lambda spark, llm, df: llm.udf(temprature=1),
     "not a pandas DataFrame": lambda spark, llm, df: llm.generate(pd.DataFrame(), "{prompt}"),
     "call start() first": lambda spark, llm, df: simulated(spark).udf(),
+    "where is not a condition": lambda spark, llm, df: llm.generate(df, "{prompt}", where="id >"),
+    "filter does not take output": lambda spark, llm, df: llm.filter(df, "{prompt}", output="kept"),
+    "labels must be": lambda spark, llm, df: llm.classify(df, "{prompt}", ["a", "a"]),
+    "must first be called": lambda spark, llm, df: df.withColumn("answer", llm.udf("{prompt}")),
     "Double literal braces": lambda spark, llm, df: llm.udf('{prompt} as {"a": 1}'),
 }
 
@@ -31,7 +35,9 @@ def last_lines(error):
 def test_a_mistake_in_a_call(spark, llm, server, fix):
     with pytest.raises(Exception) as caught:
         MISTAKES[fix](spark, llm, prompts(spark, ["a"]))
-    assert (fix in last_lines(caught.value), len(str(caught.value)) < 400, sent(server)) == (True, True, 0)
+    assert fix in last_lines(caught.value)
+    assert len(str(caught.value)) < 400
+    assert sent(server) == 0
 
 
 def test_a_wrong_column_in_a_lazy_udf(spark, llm):

@@ -5,7 +5,8 @@ import re
 import pytest
 from pyspark.sql import functions as F
 
-from spark_llm import ConfigError, Endpoint
+from spark_llm import ConfigError, Endpoint, InferenceError
+from spark_llm.table.session_settings import tuned
 from tests.local.test_other_servers import serving
 from tests.support import mock_server, sent
 
@@ -84,3 +85,21 @@ def test_a_row_with_a_null_field_is_counted_and_its_group_has_no_summary(spark, 
     assert re.search("title is null.*null_as", found["a"].error.message)
     assert found["b"].value == "Fine: Good.\n\nSum up."
     assert llm.stats().errors["bad_input"] - before.get("bad_input", 0) == 1
+
+
+def test_the_groups_are_those_of_group_by(spark, llm):
+    hours = spark.sql("select timestamp'2024-11-03 05:00:00Z' + make_dt_interval(0, id) hour, 'a' text from range(2)")
+    with tuned(spark, {"spark.sql.session.timeZone": "America/New_York"}):  # where both are 01:00
+        assert llm.summarize(hours, "{text}", "Sum up.", by="hour").count() == 2
+    names = spark.sql("select collate(col1, 'UTF8_LCASE') name, col2 text from values ('Acme', 'a'), ('ACME', 'b')")
+    assert [row.summary for row in llm.summarize(names, "{text}", "Sum up.", "name").collect()] == ["a\n\nb\n\nSum up."]
+
+
+def test_partial_answers_that_do_not_shrink_are_an_error_at_that_level(spark):
+    df = spark.range(100).selectExpr("concat('row ', id, ' of many') as text")
+    with (
+        mock_server(lambda *_: "long " * 40) as server,
+        pytest.raises(InferenceError, match=r"those for \d+ chunks") as caught,
+    ):
+        Endpoint(server.url).summarize(df, "{text}", "Sum up.", chunk_tokens=60)
+    assert len(server.bodies) <= int(re.search(r"\d+", str(caught.value))[0]) + 2

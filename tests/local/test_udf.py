@@ -45,7 +45,7 @@ def test_details_and_an_over_long_prompt(spark, llm, caplog):
     )
     assert good.asDict() == {
         **{"value": "two words", "text": "two words", "reasoning": None, "finish_reason": "stop"},
-        **{"prompt_tokens": 4, "completion_tokens": 2, "truncated": False, "error": None},
+        **{"prompt_tokens": 4, "completion_tokens": 2, "truncated": False, "reused": False, "error": None},
     }
     assert (long.value, long.error.kind, cut.value, cut.finish_reason, null) == (
         None,

@@ -3,15 +3,22 @@
 from spark_llm.driver.backends import Defaults
 from spark_llm.driver.connectors import EndpointConnector
 from spark_llm.engine.thinking import Thinking
-from spark_llm.operators.arguments import text_recipe
-from spark_llm.table.partition import answer_batches
+from spark_llm.operators.text_recipes import check_together, parse_template, text_recipe
+from spark_llm.rows.answering import Answering
+from spark_llm.rows.options import TextOptions, checked, names_of
+from spark_llm.table.worker.partition import answer_batches
 from spark_llm.transport.messages import Address
 
 
 def recipe_for(template=None, thinking_model=Thinking.UNKNOWN, **options):
-    return text_recipe(template, options, Defaults(thinking_model), is_lazy=True)
+    check_together(given := checked(options, names_of(TextOptions), "udf"))
+    return text_recipe(template and parse_template(template, given), given, Defaults(thinking_model))
 
 
-def answered(recipe, url, batches, info=None, api_key=None, concurrency=16):
+def answered(recipe, url, batches, info=None, api_key=None, concurrency=16, conditions=None):
+    def answering(transport):
+        return Answering(recipe, transport, list, conditions)
+
     connector = EndpointConnector((Address(url, api_key=api_key),), None, concurrency, info)
-    return [answer for batch in answer_batches(recipe, connector, "test", batches, list) for answer in batch]
+    found = answer_batches(answering, connector, "test", batches, rows_per_request=recipe.rows_per_request)
+    return [answer for batch in found for answer in batch]

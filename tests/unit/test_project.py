@@ -24,7 +24,15 @@ def test_the_public_names():
     errors = ["ConfigError", "InferenceError", "ServerLostError", "ServerStartError", "SparkLLMError"]
     returned = ["CheckReport", "Estimate", "Finding", "LLMFunction", "Server", "Stats"]
     assert all(isinstance(getattr(spark_llm, name), type) for name in returned)
-    assert set(spark_llm.__all__) == {*errors, "Diagnosis", "Endpoint", "ServerManager", "diagnose", *returned}
+    assert set(spark_llm.__all__) == {
+        *errors,
+        "Checkpoint",
+        "Diagnosis",
+        "Endpoint",
+        "ServerManager",
+        "diagnose",
+        *returned,
+    }
     assert all(issubclass(getattr(spark_llm, name), spark_llm.SparkLLMError) for name in errors)
     verbs = {"udf", "embed_udf", "score_udf", "generate", "with_columns", "embed", "estimate", "openai_client", "stats"}
     verbs |= {"classify", "filter", "summarize", "batch"}
@@ -38,7 +46,7 @@ def test_the_public_names():
     [
         ("import spark_llm", "pyspark pandas aiohttp httpx openai"),
         ("from spark_llm import ServerManager, Endpoint", "pyspark pandas openai vllm torch"),
-        ("import spark_llm.supervisor.daemon, spark_llm.rows.text_answerer", "pyspark pandas vllm torch"),
+        ("import spark_llm.supervisor.daemon, spark_llm.rows.text.generation", "pyspark pandas vllm torch"),
     ],
 )
 def test_imports_stay_light(statement, unwanted):

@@ -156,7 +156,7 @@ def test_labels_come_from_a_file(tmp_path):
     (tmp_path / "a.txt").write_text("billing: charges, refunds\r\n\r\n bug \r\n", "utf-8-sig")
     (tmp_path / "a.json").write_text('["billing", "bug"]')
     assert read_labels([str(tmp_path / "a.txt")]) == {"billing": "charges, refunds", "bug": ""}
-    assert Config.of({"choices": (str(tmp_path / "a.json"),)}).options["choices"] == ["billing", "bug"]
+    assert Config.of({"choices": (str(tmp_path / "a.json"),)}, {}).options["choices"] == ["billing", "bug"]
 
 
 def test_flags_win_over_the_toml_file(tmp_path):
@@ -171,7 +171,7 @@ def test_flags_win_over_the_toml_file(tmp_path):
         "choices": ("x, y",),
         "engine_arg": ("seed=1", "eager=True", "revision=1e10"),
     }
-    config = Config.of({"config": path, "overwrite": False, **flags})
+    config = Config.of({"config": path, "overwrite": False, **flags}, {})
     assert (config.model, config.options) == ("b", {"max_tokens": 5, "temperature": 0, "choices": ["x", "y"]})
     assert config.engine_args == {"dtype": "half", "seed": 1, "eager": True, "revision": "1e10"}
     assert (config.conf, config.overwrite) == ({"spark.task.cpus": 1}, False)
@@ -182,7 +182,7 @@ def test_flags_win_over_the_toml_file(tmp_path):
     ):
         path.write_text(text)
         with pytest.raises(ConfigError, match=message):
-            Config.of({"config": path})
+            Config.of({"config": path}, {})
 
 
 def test_an_output_never_replaces_what_it_should_not(tmp_path):

@@ -1,5 +1,6 @@
 import pytest
 
+from spark_llm.cli.config import FLAGS
 from spark_llm.cli.messages import with_flags
 
 
@@ -17,4 +18,4 @@ from spark_llm.cli.messages import with_flags
     ],
 )
 def test_a_fix_names_a_flag_and_what_is_quoted_stays(message, wanted):
-    assert with_flags(message) == wanted
+    assert with_flags(message, FLAGS) == wanted

@@ -21,7 +21,7 @@ from spark_llm.transport.driver_link import Envelope, QuotaRequest, TaskEnd
 
 @pytest.mark.parametrize("servers", [1, 8, 1000])
 def test_a_billion_rows_use_every_slot_and_bring_a_bounded_sample_to_the_driver(servers):
-    tasks = plan.task_count(plan.Load(10**9, 6000, 1.0), Capacity(servers, 2 * servers, 256))
+    tasks = plan.task_count(plan.Load(10**9, 6000, 1.0), Capacity(servers, 2 * servers, 256, 384))
     each = session_settings.for_requests(6000, tasks)["spark.sql.execution.rangeExchange.sampleSizePerPartition"]
     assert tasks % (2 * servers) == 0
     assert tasks * int(each) <= 200_000

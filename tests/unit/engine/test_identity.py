@@ -87,3 +87,15 @@ def test_without_the_files_a_rendered_prompt_or_the_last_part_of_the_name_decide
     assert Thinking.from_prompt("<|start|>user<|message|>Hi<|end|><|start|>assistant") is Thinking.HARMONY
     assert Thinking.from_prompt("Hi assistant<think>") is Thinking.ALWAYS
     assert Thinking.from_prompt("Hi assistant<think></think>") is Thinking.UNKNOWN
+
+
+def test_a_changed_pooling_module_is_another_model(tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    (tmp_path / "modules.json").write_text('[{"path": ""}, {"path": "1_Pooling"}]')
+    (tmp_path / "1_Pooling").mkdir()
+    profiles = []
+    for mode in ("mean", "cls"):
+        (tmp_path / "1_Pooling/config.json").write_text(json.dumps({f"pooling_mode_{mode}_tokens": True}))
+        profiles.append(identity.profile(ServerSpec(str(tmp_path)), None))
+    assert profiles[0].variant != profiles[1].variant
+    assert profiles[0].identity == profiles[1].identity, "the keys of older checkpoints must stay"

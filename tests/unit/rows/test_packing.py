@@ -3,7 +3,7 @@ import asyncio
 from hypothesis import given
 from hypothesis import strategies as st
 
-from spark_llm.rows.packing import pack
+from spark_llm.rows.text.packing import pack
 
 
 async def words(text):

@@ -14,8 +14,8 @@ from spark_llm import ConfigError, InferenceError
 from spark_llm.engine.thinking import Thinking
 from spark_llm.limits import ROW_CHARACTERS
 from spark_llm.rows import truncation
-from spark_llm.rows.label_search import LabelSearch, LabelTree
 from spark_llm.rows.template import Template
+from spark_llm.rows.text.label_search import LabelSearch, LabelTree
 from spark_llm.transport.messages import Reply
 from tests.support import control, simulated_endpoint
 from tests.unit.answering import answered, recipe_for
@@ -94,7 +94,7 @@ def test_options_reach_the_server(engine):
 
 def test_null_fields_send_nothing_unless_null_as_is_set(engine):
     all_null, some_null = ask(engine, [(None, None), ("a", None)], "{x} {y}")
-    assert all_null.is_blank
+    assert all_null.is_skipped
     assert some_null.error_kind == "bad_input"
     assert re.search("field y is null.*null_as", some_null.error_message)
     assert control(engine)["requests"] == 1  # the endpoint's first contact
@@ -272,14 +272,17 @@ def test_a_label_costs_what_its_details_say(engine):
         (answer,) = ask(engine, ["a question"], choices=choices)
         assert answer.completion_tokens == control(engine)["sequences"] - 1 <= most  # one finds the route
         assert answer.prompt_tokens >= 4 * answer.completion_tokens
-        assert (list(answer.probabilities), sum(answer.probabilities.values())) == (choices, pytest.approx(1))
+        assert (list(answer.extras["probabilities"]), sum(answer.extras["probabilities"].values())) == (
+            choices,
+            pytest.approx(1),
+        )
 
 
 def test_older_versions_get_their_own_fields_and_the_same_scores(engine, tmp_path):
     choices = ["very good", "very bad", "fine"]
     (new,) = ask(engine, ["q"], choices=choices)
     with simulated_endpoint(tmp_path, version="0.8.5") as old:
-        assert ask(old, ["q"], choices=choices)[0].probabilities == pytest.approx(new.probabilities)
+        assert ask(old, ["q"], choices=choices)[0].extras["probabilities"] == pytest.approx(new.extras["probabilities"])
         assert "logprob_token_ids" not in last_request(old)
         ask(old, ["q"], schema=SCHEMA, chat=False)
         assert "guided_json" in last_request(old)
@@ -342,7 +345,7 @@ def test_logits_are_not_taken_for_log_probabilities(tmp_path):
         (answer,) = ask(url, ["q"], choices=["a b c", "d"])
         (first_tokens,) = ask(url, ["q"], choices=["a", "d"])
     # Added as they are, three logits of about 15 would bury the shorter label.
-    assert answer.probabilities["d"] == pytest.approx(first_tokens.probabilities["d"])
+    assert answer.extras["probabilities"]["d"] == pytest.approx(first_tokens.extras["probabilities"]["d"])
 
 
 def test_raw_completions_that_would_ignore_the_schema_stop_the_job(tmp_path):

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from spark_llm.table.ordered_map import Bounds, Handler, OrderedMap
+from spark_llm.table.worker.ordered_map import Bounds, Handler, OrderedMap
 
 
 def window(handle, width, bounds=None, size=1):

@@ -15,7 +15,7 @@ from pyspark.sql import types as T
 
 from spark_llm import ConfigError
 from spark_llm.errors import RowError
-from spark_llm.table.schema import output_schema, spark_type
+from spark_llm.table.schemas.conversion import output_schema, spark_type
 
 MOMENTS = st.datetimes(
     datetime.datetime(1700, 1, 1), datetime.datetime(2200, 1, 1), timezones=st.just(datetime.timezone.utc)

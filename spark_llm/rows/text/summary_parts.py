@@ -6,12 +6,11 @@ import asyncio
 from dataclasses import dataclass, replace
 
 from spark_llm.errors import RowError
-from spark_llm.rows import packing
 from spark_llm.rows.answer import Answer
 from spark_llm.rows.answerer import Answerer
-from spark_llm.rows.prompts import Row
-from spark_llm.rows.text_answerer import TextAnswerer
-from spark_llm.rows.text_recipe import TextRecipe
+from spark_llm.rows.text import packing
+from spark_llm.rows.text.generation import TextAnswerer, TextRecipe
+from spark_llm.rows.text.prompts import Row
 from spark_llm.transport.messages import Transport
 
 _WORDS_A_TOKEN = 0.5

@@ -95,7 +95,7 @@ class Replay:
             value = None if value is None else value.tobytes()
         elif self._recipe.schema:
             value = None  # its text keeps the types that MessagePack would lose
-        return msgspec.msgpack.encode(dataclasses.replace(answer, value=value, reused=True))
+        return msgspec.msgpack.encode(dataclasses.replace(answer, value=value, is_cached=True))
 
     def _decoded(self, encoded: bytes) -> Answer:
         answer = Answer(**msgspec.msgpack.decode(encoded))

@@ -17,7 +17,7 @@ import regex
 from dateutil.parser import isoparse
 
 from spark_llm.errors import RowError
-from spark_llm.rows import lenient_json, validators
+from spark_llm.rows.typed import lenient_json, validators
 
 INTEGER_BITS = {"byte": 8, "short": 16, "integer": 32, "long": 64}
 _WIDE = decimal.Context(prec=80, rounding=decimal.ROUND_HALF_UP)

@@ -5,17 +5,15 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from spark_llm.engine.markers import Markers
 from spark_llm.errors import RowError
-from spark_llm.rows import media
-from spark_llm.rows.message_parts import restored_parts
 from spark_llm.rows.options import OPTIONS
+from spark_llm.rows.recipe import Recipe
 from spark_llm.rows.template import Template, as_text, filled
-
-if TYPE_CHECKING:
-    from spark_llm.rows.text_recipe import TextRecipe
+from spark_llm.rows.text import media
+from spark_llm.rows.text.message_parts import restored_parts
 
 
 @dataclass(slots=True)
@@ -32,7 +30,7 @@ class Row:
         return bool(self.images) or any(isinstance(turn.get("content"), list) for turn in self.messages or ())
 
 
-def read_row(recipe: TextRecipe, values: list[Any]) -> Row | None:
+def read_row(recipe: Recipe, values: list[Any]) -> Row | None:
     """None for a row that is skipped: it gets a null answer and no request."""
     if not values:
         return None
@@ -57,7 +55,7 @@ def read_row(recipe: TextRecipe, values: list[Any]) -> Row | None:
     return Row([as_text(value) for value in given[:count]], options, images)
 
 
-def prompt_size(recipe: TextRecipe, row: Row, texts: list[str]) -> int:
+def prompt_size(recipe: Recipe, row: Row, texts: list[str]) -> int:
     """The characters of text in the row's prompt, found without rendering it."""
     system = row.options.get("system", recipe.options.get("system")) or ""
     examples = sum(len(prompt) + len(answer) for prompt, answer in recipe.options.get("examples") or ())
@@ -68,7 +66,7 @@ def prompt_size(recipe: TextRecipe, row: Row, texts: list[str]) -> int:
     return len(system) + examples + own
 
 
-def prompt_fields(recipe: TextRecipe, row: Row, texts: list[str], chat: bool, markers: Markers) -> dict[str, Any]:
+def prompt_fields(recipe: Recipe, row: Row, texts: list[str], chat: bool, markers: Markers) -> dict[str, Any]:
     """The markup of the template and of a fixed system prompt is the program's own. That of a value is escaped."""
     system = markers.escape(row.options["system"]) if "system" in row.options else recipe.options.get("system")
     examples = recipe.options.get("examples") or ()
@@ -95,6 +93,19 @@ def prompt_fields(recipe: TextRecipe, row: Row, texts: list[str], chat: bool, ma
         shot = [{"role": "user", "content": prompt}, {"role": "assistant", "content": answer}]
         head += map(markers.escape_message, shot)
     return {"messages": head + turns}
+
+
+def as_transcript(messages: Sequence[dict[str, Any]]) -> str:
+    """A chat for a person to read. A lone message of the user's is just its text."""
+
+    def said(content: Any) -> str:
+        if not isinstance(content, list):
+            return str(content or "")
+        return "\n".join(part["text"] if _is_text_part(part) else "(media)" for part in content)
+
+    if len(messages) == 1:
+        return said(messages[0].get("content"))
+    return "\n".join(f"[{message['role']}] {said(message.get('content'))}" for message in messages)
 
 
 def example_text(answer: Any) -> str:

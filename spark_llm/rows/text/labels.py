@@ -12,7 +12,7 @@ from spark_llm.engine import versions
 from spark_llm.errors import ConfigError
 from spark_llm.rows.answer import Answer
 from spark_llm.rows.answerer import Answerer, incomplete
-from spark_llm.rows.label_search import LabelSearch, LabelTree, Tokens
+from spark_llm.rows.text.label_search import LabelSearch, LabelTree, Tokens
 from spark_llm.transport.messages import CHAT, COMPLETIONS, DETOKENIZE, TOKENIZE
 from spark_llm.transport.replies import Completion, Detokenized, Tokenized
 
@@ -30,7 +30,7 @@ class _Row:
     has_media: bool
     may_share: bool
     context: list[int] | None = None
-    answer: Answer = field(default_factory=lambda: Answer(None, None, None, "stop", 0, 0, reused=True))
+    answer: Answer = field(default_factory=lambda: Answer(None, None, None, "stop", 0, 0, is_cached=True))
 
 
 class LabelScorer:
@@ -54,7 +54,7 @@ class LabelScorer:
         while (stem := search.next_stem()) is not None:
             search.record(stem, await self._step(row, stem, tree))
         answer, shares = row.answer, dict(zip(self._labels, search.probabilities(), strict=True))
-        answer.probabilities = shares
+        answer.extras = {"probabilities": shares}
         answer.value = answer.text = max(shares, key=shares.__getitem__)
         return answer
 
@@ -78,7 +78,7 @@ class LabelScorer:
 
         choice, answer = reply.choices[0], row.answer
         row.context = row.context or (None if stem else reply.prompt_token_ids or choice.prompt_token_ids)
-        answer.reused &= reused
+        answer.is_cached &= reused
         answer.prompt_tokens = (answer.prompt_tokens or 0) + ((reply.usage and reply.usage.prompt_tokens) or 0)
         answer.completion_tokens = (answer.completion_tokens or 0) + 1
         given = choice.logprobs.of_first_token() if choice.logprobs else {}

@@ -1,31 +1,44 @@
-"""Answers rows with free text, typed values or labels."""
+"""The recipe for free text, typed values and labels, and its answerer."""
 
 from __future__ import annotations
 
 import asyncio
-import dataclasses
-import json
 import re
 from collections.abc import Sequence
-from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from spark_llm import limits
 from spark_llm.engine import versions
+from spark_llm.engine.markers import Markers
 from spark_llm.engine.thinking import Thinking
 from spark_llm.errors import InferenceError, RowError
-from spark_llm.rows import reasoning, truncation
+from spark_llm.rows import truncation
 from spark_llm.rows.answer import Answer
 from spark_llm.rows.answerer import Answerer, Refused, check_size, incomplete
-from spark_llm.rows.labels import LabelScorer
 from spark_llm.rows.options import request_fields
-from spark_llm.rows.prompts import Row, prompt_fields, prompt_size, read_row
+from spark_llm.rows.recipe import Recipe
 from spark_llm.rows.template import Template
-from spark_llm.rows.text_recipe import TextRecipe
-from spark_llm.transport.messages import CHAT, COMPLETIONS, EMBEDDINGS, SCORE, Transport
-from spark_llm.transport.replies import Completion, Message, Usage
+from spark_llm.rows.text import reasoning
+from spark_llm.rows.text.labels import LabelScorer
+from spark_llm.rows.text.prompts import Row, as_transcript, prompt_fields, prompt_size, read_row
+from spark_llm.rows.text.values import ValueReader
+from spark_llm.rows.typed.structured import Shape
+from spark_llm.transport.messages import (
+    CHAT,
+    COMPLETIONS,
+    DETOKENIZE,
+    EMBEDDINGS,
+    SCORE,
+    TOKENIZE,
+    ServerInfo,
+    Transport,
+)
+from spark_llm.transport.replies import Completion, Detokenized, Message, Tokenized, Usage
 
+MOST_TOKENS = 4096
+MOST_TOKENS_THINKING = 16_384
 USUAL_TOKENS = 1024
 """Enough for most answers."""
 # How versions before 0.32 give the prompt's length when it is the answer that does not fit.
@@ -34,6 +47,89 @@ _BLANK_IMAGE = (
     "data:image/png;base64,iVBORw0KGgoAAAANSUhEUgAAAEAAAABAAQAAAACCEkxzAAAAFElEQVR42mP8"
     "zwABTAyjjFEGyQwAzx8Bf7QK4E8AAAAASUVORK5CYII="
 )
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class TextRecipe(Recipe):
+    thinking: Thinking = Thinking.UNKNOWN
+    server: ServerInfo | None = None
+    """As the driver knew it. None stands for a recent vLLM."""
+
+    name = "llm"
+    arguments = ("prompt",)
+
+    def answerer(self, transport: Transport) -> Answerer:
+        return TextAnswerer(self, transport)
+
+    def between(self, before: str, after: str) -> TextRecipe:
+        assert self.template
+        return replace(self, template=self.template.between(before, after))
+
+    @property
+    def result(self) -> Shape:
+        return self.schema.shape if self.schema else Shape("string")
+
+    @property
+    def stored_as(self) -> str:
+        return "json" if self.schema else "text"
+
+    @property
+    def extra_details(self) -> dict[str, Shape]:
+        return {"probabilities": Shape("map", item=Shape("double"))} if "choices" in self.options else {}
+
+    def model_of(self, values: list[Any]) -> str | None:
+        own = dict(zip(self.per_row, values[len(self.fields) :], strict=False)).get("adapter")
+        adapter: str | None = own or self.options.get("adapter")
+        return adapter
+
+    def shown(self, values: list[Any], markers: Markers) -> str | None:
+        if (row := read_row(self, values)) is None:
+            return None
+        check_size(prompt_size(self, row, row.texts))
+        prompt = prompt_fields(self, row, row.texts, self.options.get("chat") is not False, markers)
+        return str(prompt.get("prompt") or as_transcript(prompt["messages"]))
+
+    @property
+    def most_tokens(self) -> int:
+        """The room for an answer where the user gave no max_tokens."""
+        return MOST_TOKENS_THINKING if self.thinks or self.thinking.is_forced else MOST_TOKENS
+
+    @property
+    def thinks(self) -> bool:
+        effort = self.options.get("reasoning_effort")
+        return bool(self.options.get("thinking", self.thinking.is_forced if effort is None else effort != "none"))
+
+    @property
+    def temperature(self) -> float:
+        """Greedy decoding sends a thinking model round in circles, so it gets its makers' advice."""
+        if (given := self.options.get("temperature")) is not None:
+            return given
+        if self.server and "temperature" in self.server.refused_fields:
+            return 1.0
+        return 0 if not self.thinks else 1.0 if self.thinking is Thinking.HARMONY else 0.6
+
+    @property
+    def scores_labels(self) -> bool:
+        """A label cannot be scored at the place where reasoning begins."""
+        can_score = not self.server or (
+            self.server.version is not None and versions.has(self.server.version, "tokenize")
+        )
+        return "choices" in self.options and can_score and not self.thinks and not self.thinking.is_forced
+
+    @property
+    def is_greedy(self) -> bool:
+        return self.scores_labels or self.temperature == 0
+
+    @property
+    def needs_chat(self) -> bool:
+        options = self.options
+        has_turns = options.get("system") or options.get("examples") or "system" in self.per_row
+        about_thinking = options.get("thinking") or options.get("reasoning_effort")
+        return bool(options.get("chat", has_turns) or self.image_columns or about_thinking)
+
+    def _own_part_of_the_key(self) -> dict[str, Any]:
+        schema = self.schema and self.schema.fingerprint
+        return {"temperature": float(self.temperature), "images": self.image_columns, "schema": schema}
 
 
 class TextAnswerer(Answerer):
@@ -46,6 +142,7 @@ class TextAnswerer(Answerer):
         if recipe.schema:
             recipe.schema.load_validators()
         self._recipe = recipe
+        self._values = ValueReader(recipe, info)
         self._chat = recipe.needs_chat or ("chat" not in self.options and info.route != COMPLETIONS)
         self._thinks = recipe.thinks
         self._greedy = recipe.is_greedy
@@ -58,19 +155,15 @@ class TextAnswerer(Answerer):
         self._fixed_size = len(repr(self._prompt(self._trivial_row()))) + 512
 
     async def answer(self, rows: Sequence[list[Any]]) -> list[Answer]:
-        row, context = None, self.info.max_model_len
+        row = None
         try:
             if (row := read_row(self._recipe, rows[0])) is None:
                 return [Answer()]
             whole = row.texts
             answer = await self.ask_to_fit(row)
-            used = (answer.prompt_tokens or 0) + (answer.completion_tokens or 0)
             answer.truncated = row.texts != whole
-            if context and (answer.truncated or (used >= context and answer.finish_reason == "length")):
-                answer.context_limit = context
         except RowError as error:
             answer = Answer().fail(await self.blame(error))
-            answer.context_limit = context if error.kind == "too_long" else None
             # A host that did not deliver an image may do so later.
             answer.is_passing |= isinstance(error, Refused) and bool(
                 row and row.has_parts and self.options.get("allowed_media_domains")
@@ -98,10 +191,18 @@ class TextAnswerer(Answerer):
             return context * self.options.get("truncate", False), True
         return tokens, False
 
+    async def shown(self, values: list[Any]) -> str | None:
+        row = read_row(self._recipe, values)
+        if row is None or row.has_parts or not (self._chat and self.can_tokenize) or self.info.is_simulated:
+            return self._recipe.shown(values, self.markers)
+        model = {"model": self.info.model}
+        tokens = (await self.post(TOKENIZE, {**model, **self._prompt(row)}, Tokenized))[0].tokens
+        return (await self.post(DETOKENIZE, {**model, "tokens": tokens}, Detokenized))[0].prompt
+
     async def shared_tokens(self) -> int:
         if "system" in self._recipe.per_row or self._recipe.template is None:
             return 0
-        start = dataclasses.replace(self._recipe, template=Template(self._recipe.template.parts[:1], ()))
+        start = replace(self._recipe, template=Template(self._recipe.template.parts[:1], ()))
         prompt = prompt_fields(start, Row([], {}, []), [], self._chat, self.markers)
         return await self.count_tokens({**prompt, **self._template_fields})
 
@@ -212,14 +313,10 @@ class TextAnswerer(Answerer):
             thought, text = await self._reasoning_and_text(choice.message, finish)
         text = text and self.markers.unescape(text)
         answer = Answer(
-            None, text, thought or None, finish, usage.prompt_tokens, usage.completion_tokens, reused=reused
+            None, text, thought or None, finish, usage.prompt_tokens, usage.completion_tokens, is_cached=reused
         )
         try:
-            if finish == "content_filter":
-                raise RowError("bad_input", "The server's content filter stopped the answer.")
-            if not (text and text.strip()):
-                self._check_empty(answer, choice.message or Message(text), users_limit)
-            answer.value = self._value(answer, users_limit)
+            answer.value = self._values.of(answer, choice.message or Message(text), users_limit)
         except RowError as error:
             answer.fail(error)
         return answer
@@ -248,61 +345,6 @@ class TextAnswerer(Answerer):
                 message = (await self._post(body, limit, reusable=True, may_share=False))[0].choices[0].message
                 self._is_seen_to_think = bool(message and reasoning.has_closing_tag(message.text or ""))
         return self._is_seen_to_think
-
-    def _check_empty(self, answer: Answer, message: Message, users_limit: int | None) -> None:
-        """An empty text is an answer only if the model gave nothing else in its place."""
-        if message.tool_calls:
-            raise RowError("invalid_output", "The model called a tool, and gave no answer. For tools, use llm.batch().")
-        if message.refusal:
-            raise RowError("invalid_output", "The model refused to answer.")
-        if answer.finish_reason == "length" and answer.reasoning:
-            raise self._cut_off("The model was still thinking", answer, users_limit)
-        # Some servers hide the reasoning. A token that shows has at least one character.
-        if answer.finish_reason == "length" and len(answer.text or "") < (answer.completion_tokens or 1):
-            raise self._cut_off("The reply had no text yet, as when the model is still thinking,", answer, users_limit)
-        if answer.reasoning:
-            raise RowError("invalid_output", "The model gave reasoning, and no answer after it.")
-        if message.content is None:
-            raise RowError("invalid_output", "The reply has no content.")
-
-    def _value(self, answer: Answer, users_limit: int | None) -> Any:
-        text, is_cut = answer.text or "", answer.finish_reason == "length"
-        try:
-            if self._recipe.schema:
-                value = self._recipe.schema.parse(text)
-                # A bare number that was cut off still parses.
-                if is_cut and text[-1:].isdigit():
-                    raise RowError("invalid_output", "")
-                return value
-            value = self._label(text) if "choices" in self.options else text
-        except RowError:
-            if not is_cut:
-                raise
-        else:
-            if not is_cut or _reached(answer, users_limit):
-                return value
-        raise self._cut_off("The answer was cut off", answer, users_limit)
-
-    def _label(self, text: str) -> str:
-        labels = self.options.get("choices") or ()
-        if self.info.version is None and text.strip() not in labels:
-            with suppress(ValueError, KeyError, TypeError):
-                text = str(json.loads(text)["label"])
-        if text.strip() not in labels:
-            raise RowError("invalid_output", "The answer is not one of the choices.")
-        return text.strip()
-
-    def _cut_off(self, what: str, answer: Answer, users_limit: int | None) -> RowError:
-        context, written = self.info.max_model_len, answer.completion_tokens
-        if _reached(answer, users_limit):
-            return RowError("cut_off", f"{what} at max_tokens. Raise max_tokens.")
-        if context and (answer.prompt_tokens or 0) + (written or 0) >= context:
-            fix = "Shorten the prompt, or raise max_model_len."
-            return RowError("cut_off", f"{what} at the end of the model's context of {context:,} tokens. {fix}")
-        after = f" after {written:,} tokens" if written else ""
-        if users_limit:
-            return RowError("cut_off", f"{what}{after}, by a limit of the server's that is below max_tokens.")
-        return RowError("cut_off", f"{what}{after}. Pass max_tokens: a larger one, or one at which it may be cut.")
 
     def _may_share(self, row: Row) -> bool:
         """Only the chat route parts reasoning from an answer, and knows where a schema starts to hold after it."""
@@ -343,8 +385,3 @@ class TextAnswerer(Answerer):
         elif labels := options.get("choices"):
             body.update(versions.choice_fields(info.version, list(labels), self._chat))
         return {**body, **(options.get("extra_body") or {})}
-
-
-def _reached(answer: Answer, limit: int | None) -> bool:
-    """Whether it was this limit that cut the answer, and not the context or the server."""
-    return limit is not None and (answer.completion_tokens or limit) >= limit

@@ -3,27 +3,31 @@
 from __future__ import annotations
 
 import asyncio
-from collections import Counter, deque
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from contextlib import asynccontextmanager, closing
-from typing import Any
+from typing import Any, Protocol
 
-import pandas as pd
 from pyspark import TaskContext
 
 from spark_llm.driver.connectors import Connector
-from spark_llm.errors import RowError, leaving_task, without_quotation
+from spark_llm.errors import leaving_task, without_quotation
 from spark_llm.rows.answer import Answer
-from spark_llm.rows.answerer import nested_too_deeply, row_failure
-from spark_llm.rows.mixed import MixedRecipe
-from spark_llm.rows.recipe import Recipe
 from spark_llm.stats import ErrorRate
-from spark_llm.table import columns, inputs
-from spark_llm.table.ordered_map import Handler, OrderedMap
+from spark_llm.table import inputs
+from spark_llm.table.worker.ordered_map import Handler, OrderedMap
 from spark_llm.transport.driver_link import TaskEnd
 from spark_llm.transport.messages import Transport
 
 _REPORT_DELAY = 0.25
+UNANSWERED = Answer()
+"""For a row that a task leaves when its call cannot go on."""
+
+
+class AnswersRows(Protocol):
+    width: int
+
+    async def answer(self, rows: Sequence[Any]) -> list[Answer]: ...
 
 
 class _Tally:
@@ -39,7 +43,9 @@ class _Tally:
         if not counts:
             asyncio.get_running_loop().call_later(_REPORT_DELAY, self.send)
         counts["rows"] += 1
-        if answer.reused:
+        if answer.is_skipped:
+            counts["skipped"] += 1
+        elif answer.is_cached:
             counts["reused_rows"] += 1
         else:
             counts["prompt_tokens"] += answer.prompt_tokens or 0
@@ -59,39 +65,27 @@ class _Tally:
 
 
 def answer_batches(
-    recipe: Recipe | MixedRecipe,
+    answering: Callable[[Transport], AnswersRows],
     connector: Connector,
     call: str,
     batches: Iterable[list[Any]],
-    decode: Callable[[Any], list[Any]],
+    *,
+    rows_per_request: int,
     flush: Callable[[], None] | None = None,
 ) -> Iterator[list[Answer]]:
     @asynccontextmanager
     async def open_handler() -> AsyncIterator[Handler[list[Any], list[Answer]]]:
         async with connector.open(call) as transport:
-            answerer, tally, active = recipe.answerer(transport), _Tally(transport), 0
-
-            async def answer(rows: list[Any]) -> list[Answer]:
-                if any(isinstance(row, Answer) for row in rows):  # from an earlier evaluation
-                    unanswered = [row for row in rows if not isinstance(row, Answer)]
-                    new = iter(await answer(unanswered) if unanswered else ())
-                    return [row if isinstance(row, Answer) else next(new) for row in rows]
-                try:
-                    return await answerer.answer([decode(row) for row in rows])
-                except (RowError, RecursionError) as error:
-                    if len(rows) == 1:
-                        return [Answer().fail(error if isinstance(error, RowError) else nested_too_deeply())]
-                    return [one for row in rows for one in await answer([row])]
+            answerer, tally, active = answering(transport), _Tally(transport), 0
 
             async def handle(rows: list[Any]) -> list[Answer]:
                 nonlocal active
                 active += 1
-                answers = await answer(rows)
+                answers = await answerer.answer(rows)
                 active -= 1
                 for one in answers:
-                    tally.add(one)
-                    if one.error and recipe.options.get("on_error") == "raise":
-                        raise row_failure(**one.error)
+                    if one is not UNANSWERED:
+                        tally.add(one)
                 if not active:  # under a limit, Spark ends the worker as soon as it has its rows
                     tally.send()
                 return answers
@@ -101,33 +95,12 @@ def answer_batches(
             finally:
                 tally.send()
 
-    step = recipe.rows_per_request
+    step = rows_per_request
     groups = ([rows[start : start + step] for start in range(0, len(rows), step)] for rows in batches)
     ordered = OrderedMap(open_handler, inputs.size_of, lambda answers: sum([answer.size for answer in answers]))
     with leaving_task(), closing(ordered.run(groups, flush)) as results:
         for batch in results:
             yield [answer for answers in batch for answer in answers]
-
-
-def to_records(
-    recipes: list[Recipe], connector: Connector, call: str, batches: Iterable[pd.DataFrame]
-) -> Iterator[pd.DataFrame]:
-    """For the table runner. Each request says in `part` which recipe it belongs to."""
-    names = ["part", *columns.IDENTITY]
-    keys: deque[list[tuple[Any, ...]]] = deque()
-
-    def read() -> Iterator[list[tuple[int, str]]]:
-        for batch in batches:
-            keys.append(list(zip(*(batch[name].tolist() for name in names), strict=True)))
-            yield list(zip(batch["part"].tolist(), batch["request"].tolist(), strict=True))
-
-    def decode(row: tuple[int, str]) -> list[Any]:
-        return [row[0], inputs.decode(row[1])]
-
-    for answers in answer_batches(MixedRecipe(recipes), connector, call, read(), decode):
-        pairs = zip(keys.popleft(), answers, strict=True)
-        records = [(*key, *columns.to_record(one, recipes[key[0]].stored_as)) for key, one in pairs]
-        yield pd.DataFrame(records, columns=["part", *columns.RECORD], dtype=object)
 
 
 def within_error_rate(
@@ -137,7 +110,7 @@ def within_error_rate(
     rate = ErrorRate(limit)
     for answers in batches:
         errors = [f"{one.error_kind}: {one.error_message}" for one in answers if one.error_kind]
-        asked = sum(not answer.is_blank for answer in answers)
+        asked = sum(not answer.is_skipped for answer in answers)
         rate += ErrorRate(limit, asked, len(errors), without_quotation(errors[0]) if errors else "")
         yield answers
     if limit != 1 and connector.link and (context := TaskContext.get()):

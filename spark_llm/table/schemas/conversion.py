@@ -15,8 +15,8 @@ from pyspark.sql import SparkSession, functions, types
 from spark_llm import limits
 from spark_llm.engine.grammar import children, decodable
 from spark_llm.errors import ConfigError, first_line
-from spark_llm.rows.structured import INTEGER_BITS, OutputSchema, Shape
-from spark_llm.table import pydantic_models, schema_checks
+from spark_llm.rows.typed.structured import INTEGER_BITS, OutputSchema, Shape
+from spark_llm.table.schemas import pydantic_models, schema_checks
 
 Json = dict[str, Any]
 _SIMPLE: dict[str, tuple[types.DataType, Json]] = {

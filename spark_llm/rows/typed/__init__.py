@@ -1,0 +1,1 @@
+"""Replies under a schema, as checked and typed values."""

@@ -1,0 +1,169 @@
+"""A cascade's table on Spark. It works on the distinct requests, and the user's rows get their labels at the end.
+
+Samples are drawn by a hash of each prompt, so a resumed call draws the same rows. A change to that hash would have
+other rows paid for.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+from pyspark.sql import Column, DataFrame, types
+from pyspark.sql import functions as F
+from pyspark.sql.pandas.functions import pandas_udf
+
+from spark_llm.cascade.loop import Trained
+from spark_llm.cascade.targets import FAILED, UNDECIDED, YES, Array, Rule, Sample, Target, scores
+from spark_llm.errors import ConfigError, first_line
+from spark_llm.rows.recipe import Recipe
+from spark_llm.table import columns, inputs, plan
+from spark_llm.table.columns import IDENTITY
+from spark_llm.table.outcome import Result
+from spark_llm.table.runner import Runner
+
+if TYPE_CHECKING:
+    from spark_llm.cascade.classifier import Classifier
+
+_LONGEST_TEXT = 4000
+_PLACES_AT_ONCE = 10_000
+_MOST_SAMPLE_ROWS = 200_000
+
+
+def decided_by(who: str, answers: DataFrame) -> DataFrame:
+    return answers.withColumn("answer", F.col("answer").withField("decided_by", F.lit(who)))
+
+
+class CascadeTable:
+    def __init__(self, runner: Runner, df: DataFrame, output: str, recipe: Recipe, features: Column | None) -> None:
+        """`features` is the column that `classifier_input` gave. Without it there is no classifier."""
+        self._runner, self._workspace, self._recipe = runner, runner.workspace, recipe
+        self._labels = F.array(*map(F.lit, recipe.options.get("choices") or ()))
+        extras = {} if features is None else {"seed": _seed(df, recipe), "input": features}
+        self._rows = runner.read(df, {output: recipe}, extras)
+        self._requests = runner.requests(self._rows)
+        self._trained_on = self._tested_on = 0.0
+        self._classifier: Classifier | None = None
+
+    @property
+    def rows(self) -> int:
+        return self._workspace.totals(self._requests.frame, rows="sum(if(seed is null, 0, rows))").rows or 0
+
+    def train(self, share: float, target: Target) -> Trained:
+        from spark_llm.cascade import classifier  # scikit-learn takes a second to load
+
+        self._ask(share, self._tested_on)
+        sample = self._labelled(f"place >= {1 - share!r}d").where("input is not null and truth is not null")
+        found = sorted(self._workspace.collect(sample.select("place", "input", "truth")), key=lambda row: row.place)
+        values, labels = _readable([row.input for row in found], [row.truth for row in found])
+        self._classifier, share_sent = classifier.trained(values, labels, target.share_sent, target.has_rare_labels)
+        return Trained(labels, share_sent)
+
+    def test(self, share: float, target: Target) -> Sample:
+        self._ask(self._trained_on, share)
+        sample = self._guessed(self._labelled(f"place < {share!r}d"), Rule())
+        sample = sample.selectExpr("place", f"coalesce(truth, {FAILED}) as truth", "guessed.guess", "guessed.margin")
+        # Where a yes is rare the sample is large, and all that matters of the other rows is their highest scores.
+        score = F.expr(f"if(guess = {YES}, margin, -margin)")
+        found = self._workspace.collect(sample.orderBy(F.col("truth") != YES, score.desc()).limit(_MOST_SAMPLE_ROWS))
+        places, truths, guesses, margins = np.array(found, float).reshape(-1, 4).T
+        lowest = scores(guesses, margins)[-1] if len(found) == _MOST_SAMPLE_ROWS else math.nan
+        order = np.argsort(places)
+        left_out = -math.inf if math.isnan(lowest) else lowest
+        return Sample(truths[order].astype(int), guesses[order].astype(int), margins[order], left_out)
+
+    def finish(self, rule: Rule) -> Result:
+        """The model gets the rows that the rule leaves undecided. An answer that is stored beats a guess."""
+        runner, (part,) = self._runner, self._requests.parts
+        if rule == Rule() and not self._trained_on:
+            runner.resolve(self._requests)
+            return runner.attach(self._rows, [decided_by("model", runner.answers(self._requests, part))])
+        rest = self._requests.frame.where(f"request is not null and not {self._was_asked}")
+        rest = self._guessed(rest, rule).selectExpr("*", f"if(seed is null, {UNDECIDED}, guessed.label) as label")
+        rest = self._workspace.keep(rest.drop("input", "guessed"))
+        runner.resolve(self._requests, rest.where(f"label = {UNDECIDED}"))
+        guess = columns.empty_details(self._recipe).withField("value", self._labels[F.col("label")])
+        guesses = rest.where(f"label != {UNDECIDED}").select(*IDENTITY, guess.alias("answer"))
+        answers = decided_by("model", runner.answers(self._requests, part))
+        return runner.attach(self._rows, [answers.unionByName(decided_by("classifier", guesses))])
+
+    @property
+    def _was_asked(self) -> str:
+        """A request is sent for all of its rows as soon as one of them is drawn."""
+        is_drawn = f"place >= {1 - self._trained_on!r}d or place < {self._tested_on!r}d"
+        return f"(size({_places(is_drawn)}) > 0)"
+
+    def _ask(self, trained_on: float, tested_on: float) -> None:
+        before = self._was_asked
+        self._trained_on, self._tested_on = trained_on, tested_on
+        self._runner.resolve(self._requests, self._requests.frame.where(f"{self._was_asked} and not {before}"))
+
+    def _labelled(self, is_drawn: str) -> DataFrame:
+        """A row for each drawn row, with its `place`, its `input` and the number of the model's label as `truth`."""
+        (part,) = self._requests.parts
+        drawn = self._requests.frame.selectExpr(*IDENTITY, "input", f"explode({_places(is_drawn)}) as place")
+        truth = F.call_function("array_position", self._labels, F.col("answer.value")) - 1
+        answers = self._runner.answers(self._requests, part).select(*IDENTITY, truth.alias("truth"))
+        return drawn.join(answers.hint("merge"), list(IDENTITY), "left")
+
+    def _guessed(self, rows: DataFrame, rule: Rule) -> DataFrame:
+        model = self._classifier
+        assert model
+
+        def guess(batches: Iterator[pd.Series]) -> Iterator[pd.DataFrame]:
+            for batch in batches:
+                guesses, margins = model.guess(batch.tolist() if batch.dtype == object else _texts(batch))
+                yield pd.DataFrame({"guess": guesses, "margin": margins, "label": rule.decide(guesses, margins)})
+
+        udf = pandas_udf(guess, "guess int, margin double, label int")  # type: ignore[call-overload]
+        return rows.withColumn("guessed", udf.asNondeterministic()("input"))
+
+
+def _places(is_drawn: str) -> str:
+    """In SQL, those places of a request's rows that meet a condition. Each row is drawn by itself."""
+    place = "shiftrightunsigned(xxhash64(seed, int(draw + number)), 11) / 9007199254740992d"
+    numbers = f"sequence(first, least(rows, first + {_PLACES_AT_ONCE - 1}))"
+    some = f"filter(transform({numbers}, number -> {place}), place -> seed is not null and ({is_drawn}))"
+    return f"flatten(transform(sequence(1, rows, {_PLACES_AT_ONCE}), first -> {some}))"
+
+
+def _seed(df: DataFrame, recipe: Recipe) -> Column:
+    """Null for a row that will fail for a null field."""
+    fields = plan.field_columns(df, recipe)
+    is_whole = F.lit(True)
+    for field in () if "null_as" in recipe.options else fields:
+        is_whole &= field.isNotNull()
+    return F.when(is_whole, F.xxhash64(inputs.request(recipe, fields, recipe.option_columns)))
+
+
+def _texts(batch: pd.Series[Any]) -> list[str | None]:
+    return [text if isinstance(text, str) else None for text in batch.tolist()]
+
+
+def _readable(values: list[Any], labels: list[int]) -> tuple[list[Any], Array]:
+    if values and not isinstance(values[0], str):
+        vectors, width = [np.array(one, np.float32) for one in values], Counter(map(len, values)).most_common(1)[0][0]
+        kept = [at for at, one in enumerate(vectors) if len(one) == width > 0 and np.isfinite(one).all()]
+        values, labels = [vectors[at] for at in kept], [labels[at] for at in kept]
+    return values, np.array(labels, int)
+
+
+def classifier_input(df: DataFrame, recipe: Recipe, features: Column | str | None) -> Column:
+    if features is None:
+        if not recipe.fields or recipe.image_columns:
+            raise ConfigError("The classifier cannot read images. Pass features= a column of their embeddings.")
+        starts = [F.substring(field.cast("string"), 1, _LONGEST_TEXT) for field in plan.field_columns(df, recipe)]
+        # Going through Java's strings replaces bytes that are not UTF-8, which pandas would refuse.
+        return F.regexp_replace(F.substring(F.concat_ws("\n", *starts), 1, _LONGEST_TEXT), "^", " ")
+    column = inputs.column_of(df, features, "features")
+    try:
+        kind = df.select(column).schema[0].dataType
+    except Exception as error:
+        raise ConfigError(f"features names no column: {first_line(error)}") from None
+    if not (isinstance(kind, types.ArrayType) and isinstance(kind.elementType, types.NumericType)):
+        raise ConfigError(f"features must be an array of numbers, as llm.embed() gives, not {kind.simpleString()}.")
+    return column.cast("array<float>")

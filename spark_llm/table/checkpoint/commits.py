@@ -1,0 +1,81 @@
+"""A task's commits. Small ones are merged, so that a night's call does not open a file for each earlier night."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+from pyspark.sql import DataFrame
+
+from spark_llm.driver import spark_internals
+from spark_llm.driver.spark_internals import is_connect
+from spark_llm.table.checkpoint.folder import WEEK, Folder, new_name, stamp
+from spark_llm.table.columns import RECORD, ddl
+
+SCHEMA = f"{ddl(RECORD)}, commit string"
+_ROWS_A_FILE = 500_000
+_SMALL_ROWS = 100_000
+# Up to 32 folders, Spark lists them without a job.
+_SMALL_ONES_WORTH_MERGING = 16
+_REPLACES = "_replaces"
+_END_OF_LIST = "end"
+
+
+class Commits:
+    """A commit's name is its time, a suffix, `commit` or `merged`, and the number of its rows."""
+
+    def __init__(self, folder: Folder, task: str) -> None:
+        self._folder = folder
+        self._place = folder.of_task(task)
+        names = [name for name in folder.in_task(task) if name.split("-")[2:3] in (["commit"], ["merged"])]
+        self._replaced_ones: set[str] = set()
+        for name in reversed(names):
+            if "-merged-" in name and name not in self._replaced_ones:
+                self._replaced_ones.update(set(self._replaced(name)) & set(names))
+        self.live = [name for name in names if name not in self._replaced_ones]
+        """Those that were there when the call began."""
+
+    def read(self, names: list[str], *, is_strict: bool = False) -> DataFrame:
+        return self._folder.read([f"{self._place}/{name}" for name in names], SCHEMA, is_strict=is_strict)
+
+    def write(self, records: DataFrame, count: int) -> str:
+        name = f"{new_name()}-commit-{count}"
+        self._write(records.selectExpr(*RECORD, f"'{name}' as commit"), name, count)
+        return name
+
+    def merge_small_ones(self) -> None:
+        """The merged ones stay for a week, since another call may be reading them. Connect cannot merge."""
+        small = [name for name in self.live if _rows(name) < _SMALL_ROWS]
+        if len(small) < _SMALL_ONES_WORTH_MERGING or is_connect(self._folder.spark):
+            return
+        # A file that cannot be read now may be readable later, so it is left as it is.
+        found = self.read(small).selectExpr("split_part(file, '/', -2) as name", "hash(*) as hash")
+        whole = found.groupBy("name").agg({"hash": "min", "*": "count"}).collect()
+        if len(small := [row.name for row in whole if row["count(1)"] == _rows(row.name)]) < 2:
+            return
+        name = f"{new_name()}-merged-{(count := sum(map(_rows, small)))}"
+        self._write(self.read(small, is_strict=True).drop("file"), name, count)
+        merges = sorted(one for one in (*self.live, *self._replaced_ones) if "-merged-" in one and one < stamp(WEEK))
+        too_old = set(self._replaced(merges[-1]) if merges else ()) & self._replaced_ones
+        for old in too_old:
+            self._folder.remove(f"{self._place}/{old}")
+        listed = "\n".join([*small, *(self._replaced_ones - too_old), _END_OF_LIST])
+        spark_internals.write_small_file(self._folder.spark, self._list_of(name), listed)
+
+    def _write(self, records: DataFrame, name: str, count: int) -> None:
+        in_few_files = records.coalesce(count // _ROWS_A_FILE + 1)
+        self._folder.write(in_few_files, f"{self._place}/{name}", **{"parquet.block.size": str(32 << 20)})
+
+    def _replaced(self, merged: str) -> list[str]:
+        """Without its list, a merged commit is read beside its sources, which only takes longer."""
+        if not is_connect(self._folder.spark):
+            with suppress(Exception):
+                *names, last = spark_internals.read_small_file(self._folder.spark, self._list_of(merged)).split("\n")
+                return names if last == _END_OF_LIST else []
+        return []
+
+    def _list_of(self, merged: str) -> str:
+        return self._folder.path_of(f"{self._place}/{merged}/{_REPLACES}")
+
+
+def _rows(commit: str) -> int:
+    return int(commit.rpartition("-")[2])

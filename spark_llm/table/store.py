@@ -1,0 +1,55 @@
+"""Where a call's answers and its result are held: on the executors' disks, or in a checkpoint."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+
+from pyspark.sql import Column, DataFrame
+
+from spark_llm.table.plan import Part, RowValues
+from spark_llm.table.workspace import Workspace
+
+
+class Store:
+    """The executors' disks, which hold only this call's answers. `table/checkpoint` has the store that lasts."""
+
+    interval: float | None = None
+    """Seconds in which to commit about twice. None makes all requests one commit."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace = workspace
+        self._records: defaultdict[Part, list[DataFrame]] = defaultdict(list)
+
+    def earlier_keys(self, part: Part, values: RowValues) -> Column | None:
+        """An array of the keys under which older formats may hold a row's answer."""
+        return None
+
+    def lookup(self, part: Part, wanted: DataFrame, count: int) -> DataFrame | None:
+        """One record for each request of `wanted` that an earlier call has answered. There are at most `count`."""
+        return None
+
+    def explain(self, parts: Sequence[Part], requests: int) -> None:
+        """Says why there are this many requests to send, if earlier answers might have been expected to serve."""
+
+    def prepare(self, parts: Sequence[Part]) -> None:
+        """Comes before requests are sent. Raises if their answers could not be held."""
+
+    def holding(self, records: DataFrame) -> AbstractContextManager[DataFrame]:
+        """A copy of new records that lasts at least until they are committed."""
+        return nullcontext(self._workspace.keep(records, self._workspace.paid_for))
+
+    def commit(self, part: Part, records: DataFrame, count: int) -> None:
+        self._records[part].append(records)
+
+    def committed(self, part: Part) -> list[DataFrame]:
+        """The records that this call has committed."""
+        return self._records[part]
+
+    def secure(self, result: DataFrame) -> DataFrame:
+        """A copy that outlasts the call, and needs neither the input nor the servers."""
+        return self._workspace.detached(result)
+
+    def close(self) -> None:
+        """Comes after a call that has run to its end."""

@@ -1,0 +1,1 @@
+"""What a Spark task does with its partition. Runs in Python workers."""

@@ -1,0 +1,96 @@
+"""Whatever the classifier is like, a target is missed no more often than the risk allows."""
+
+import numpy as np
+import pytest
+
+from spark_llm.cascade import thresholds
+from spark_llm.cascade.classifier import trained
+from spark_llm.cascade.loop import Trained, find_rule
+from spark_llm.cascade.targets import UNDECIDED, YES, Agreement, RecallAndPrecision, Sample
+
+TRIALS, RISK = 600, 0.05
+ALLOWED = TRIALS * RISK + 3 * (TRIALS * RISK * (1 - RISK)) ** 0.5
+KINDS = ["good", "useless", "overconfident", "ties", "sorted"]
+
+
+def scores(kind, is_high, rng):
+    """Higher where `is_high`, as far as this kind of classifier can tell."""
+    values = rng.normal(size=len(is_high)) + (0 if kind == "useless" else 2.5) * is_high
+    if kind == "overconfident":
+        values = np.where(rng.random(len(values)) < 0.1, 20 - 40.0 * is_high + values, values)
+    return np.round(values / 2) if kind == "ties" else values
+
+
+def table(kind, rate, rows, rng):
+    is_high = rng.random(rows) < rate
+    is_high = np.sort(is_high) if kind == "sorted" else is_high
+    return is_high, scores(kind, is_high, rng)
+
+
+def test_the_published_counts():
+    assert [thresholds.most_misses(1000, rate, RISK) for rate in (0.1, 0.05, 0.01)] == [84, 38, 4]
+    assert [thresholds.draws_needed(rate, RISK / 2) for rate in (0.1, 0.05)] == [36, 72]
+    assert thresholds.keep_above([], 10, 0.05, RISK) == np.inf
+
+
+class DrawnTable:
+    """A table whose guesses are given, with its rows at new places in each trial."""
+
+    def __init__(self, truths, guesses, margins, rng):
+        self.rows, self._columns = len(truths), (truths, guesses, margins)
+        self._places = rng.random(self.rows)
+        self._is_asked = np.zeros(self.rows, bool)
+
+    def train(self, share, target):
+        truths, guesses, margins = self._draw(self._places >= 1 - share)
+        return Trained(truths, target.share_sent(guesses, margins, truths))
+
+    def test(self, share, target):
+        return Sample(*self._draw(self._places < share))
+
+    def _draw(self, is_drawn):
+        self._is_asked |= is_drawn
+        drawn = np.flatnonzero(is_drawn)
+        return [column[drawn[np.argsort(self._places[drawn])]] for column in self._columns]
+
+    def labels(self, target):
+        """Each row's label after the whole loop, and the share of them that the classifier gave."""
+        truths, guesses, margins = self._columns
+        decided = find_rule(self, target).rule.decide(guesses, margins)
+        is_guessed = (decided != UNDECIDED) & ~self._is_asked
+        return np.where(is_guessed, decided, truths), is_guessed.mean()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_agreement(kind):
+    rng = np.random.default_rng(1)
+    is_right, margins = table(kind, 0.75, 5000, rng)
+    truths = rng.integers(3, size=len(margins))
+    guesses = np.where(is_right, truths, (truths + 1) % 3)
+    trials = [DrawnTable(truths, guesses, margins, rng).labels(Agreement(0.95, 1 - RISK)) for _ in range(TRIALS)]
+    assert sum(np.mean(labels == truths) < 0.95 for labels, _ in trials) <= ALLOWED
+    assert kind != "good" or np.mean([guessed for _, guessed in trials]) > 0.5
+
+
+@pytest.mark.parametrize("rate", [0.3, 0.01])
+@pytest.mark.parametrize("kind", KINDS)
+def test_recall_and_precision(kind, rate):
+    rng, target = np.random.default_rng(2), RecallAndPrecision(0.9, 0.8, 1 - RISK)
+    is_yes, values = table(kind, rate, 25_000 if rate < 0.1 else 5000, rng)
+    misses = spared = 0
+    for _ in range(TRIALS):
+        labels, guessed = DrawnTable(is_yes.astype(int), (values > 1).astype(int), abs(values - 1), rng).labels(target)
+        found = np.sum(is_yes & (labels == YES))
+        misses += found < 0.9 * is_yes.sum() or found < 0.8 * np.sum(labels == YES)
+        spared += guessed / TRIALS
+    assert misses <= ALLOWED
+    assert kind != "good" or spared > 0.2
+
+
+@pytest.mark.parametrize(
+    ("inputs", "labels"),
+    [([], []), (["a"], [1]), (["", " "] * 4, [0, 1] * 4), ([np.ones(2), np.zeros(2)] * 4, [0, 1] * 4)],
+)
+def test_any_sample_gives_a_classifier(inputs, labels):
+    model, _ = trained(inputs, np.array(labels, int), lambda *_: 1.0, False)
+    assert np.isnan(model.guess([*inputs, None])[1]).tolist() == [False] * len(inputs) + [True]

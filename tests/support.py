@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 import socket
 import subprocess
 import sys
@@ -35,6 +36,8 @@ os.environ.update(
     PYSPARK_PYTHON=sys.executable,
 )
 os.environ.setdefault("SPARK_LLM_VLLM_PYTHON", str(ROOT / ".venvs/vllm/bin/python"))
+# Servers are detached from whatever started them, so only their environment tells ours from another run's.
+RUN = os.environ.setdefault("SPARK_LLM_TEST_RUN", secrets.token_hex(8))
 
 BASE_CONF = {
     "spark.driver.host": "127.0.0.1",
@@ -136,8 +139,13 @@ def families(llm):
 
 
 def with_word(word):
-    """Processes that have this word, a test's own model name, on their command line."""
-    return [p for p in psutil.process_iter(["cmdline"]) if word in (p.info["cmdline"] or ()) and is_alive(p)]
+    """This run's processes that have this word, a test's own model name, on their command line."""
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if word in process.cmdline() and process.environ().get("SPARK_LLM_TEST_RUN") == RUN and is_alive(process):
+                found.append(process)
+    return found
 
 
 def executors():

@@ -1,13 +1,19 @@
 import signal
-from contextlib import contextmanager
+import threading
+from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import psutil
 import pytest
 from pyspark import StorageLevel
+from pyspark.sql import functions as F
 
-from spark_llm import ServerLostError
-from spark_llm.table import runner
-from spark_llm.table.session_settings import tuned
+from spark_llm import Endpoint, ServerLostError, SparkLLMError
+from spark_llm.cascade.loop import find_rule
+from spark_llm.operators import labelling
+from spark_llm.table import executor_copies
+from spark_llm.table.sending import Sending
+from spark_llm.table.store import Store
 from tests.support import (
     answers,
     control,
@@ -19,9 +25,11 @@ from tests.support import (
     of,
     prompts,
     simulated,
+    simulated_endpoint,
     total,
     wait_until,
 )
+from tests.verbs import VERBS, numbered_table
 
 ROWS = 600
 SLOW = "[sim:tokens=20] "
@@ -159,20 +167,61 @@ def test_a_sampled_result_keeps_every_row_when_an_executor_is_lost_after_the_cal
 
 @pytest.mark.slow
 def test_losing_the_result_in_the_last_step_costs_no_answer(spark, monkeypatch):
-    copy, copies = runner.Runner._copied, []
+    copies, paid = [], []
 
-    def copy_then_lose(self, frame, saved, level):
-        copies.append(copy(self, frame, saved, StorageLevel.DISK_ONLY))
+    def copy_then_lose(store, frame):
+        # Several partitions, so that the lost executor holds some.
+        copies.append(executor_copies.detached(frame.repartition(8), StorageLevel.DISK_ONLY))
         if len(copies) == 1:
             copies[0].count()
             paid.append(llm.stats().completion_tokens)
             kill_an_executor(spark)
         return copies[-1]
 
-    monkeypatch.setattr(runner.Runner, "_copied", copy_then_lose)
-    # Several partitions, so that the lost executor holds some.
-    with tuned(spark, {"spark.sql.adaptive.coalescePartitions.enabled": "false"}), simulated(spark) as llm:
-        paid = []
+    monkeypatch.setattr(Store, "secure", copy_then_lose)
+    with simulated(spark) as llm:
         done = llm.generate(numbered(spark, 400, 4), "{prompt}", cache=False)
-        assert (of(done), len(copies)) == ([f"row {n}" for n in range(400)], 2)
+        assert of(done) == [f"row {n}" for n in range(400)]
+        assert len(copies) == 2
         assert paid == [800] == [llm.stats().completion_tokens]
+
+
+def test_every_verb_keeps_its_rows_when_an_executor_is_lost(spark, tmp_path):
+    """The verbs run side by side, so that one loss finds them all between their answers and their results."""
+    df = numbered_table(spark, 60, 4)
+    with ExitStack() as stack:
+        urls = {kind: stack.enter_context(simulated_endpoint(tmp_path, kind=kind)) for kind in ("chat", "embedding")}
+        llms = {name: Endpoint(urls[verb.kind]) for name, verb in VERBS.items()}
+        answered, is_lost = threading.Barrier(len(VERBS) + 1, timeout=200), threading.Event()
+        send = Sending.send
+
+        def send_then_wait(self, requests, load, parts):
+            send(self, requests, load, parts)
+            if not is_lost.is_set():
+                answered.wait()
+                is_lost.wait(200)
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(Sending, "send", send_then_wait)
+            calls = {name: in_background(partial(verb.call, llms[name], df)) for name, verb in VERBS.items()}
+            answered.wait()
+            kill_an_executor(spark)
+            is_lost.set()
+            found = {name: sorted(call.result().collect()) for name, call in calls.items()}
+    for name, rows in found.items():
+        assert [row.id for row in rows] == list(range(60)), name
+        assert [row.id for row in rows if row.value is None] == [], name
+        if VERBS[name].writes_text:
+            assert [row.id for row in rows if f"row {row.id}" not in row.value] == [], name
+
+
+def test_a_cascade_whose_input_changes_when_an_executor_is_lost_raises(spark, monkeypatch):
+    def lose_then_find(table, target):
+        finding = find_rule(table, target)
+        kill_an_executor(spark)
+        return finding
+
+    monkeypatch.setattr(labelling, "find_rule", lose_then_find)
+    df = numbered(spark, 600, 4).withColumn("prompt", F.expr("concat(prompt, reflect('java.util.UUID', 'randomUUID'))"))
+    with simulated(spark) as llm, pytest.raises(SparkLLMError, match="gave other rows"):
+        llm.classify(df, "{prompt}", ["a", "b"], agreement=0.6)

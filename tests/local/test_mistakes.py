@@ -20,7 +20,7 @@ MISTAKES = {
     "not a pandas DataFrame": lambda spark, llm, df: llm.generate(pd.DataFrame(), "{prompt}"),
     "call start() first": lambda spark, llm, df: simulated(spark).udf(),
     "where is not a condition": lambda spark, llm, df: llm.generate(df, "{prompt}", where="id >"),
-    "filter does not take output": lambda spark, llm, df: llm.filter(df, "{prompt}", output="kept"),
+    "filter has no option 'output'": lambda spark, llm, df: llm.filter(df, "{prompt}", output="kept"),
     "labels must be": lambda spark, llm, df: llm.classify(df, "{prompt}", ["a", "a"]),
     "must first be called": lambda spark, llm, df: df.withColumn("answer", llm.udf("{prompt}")),
     "Double literal braces": lambda spark, llm, df: llm.udf('{prompt} as {"a": 1}'),

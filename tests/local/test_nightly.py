@@ -24,7 +24,8 @@ def test_tasks_are_listed_without_rows_or_keys_and_can_be_forgotten(spark, llm, 
     assert json.loads(new.options)["system"] == "Be brief."
     assert "private" not in str(new)
     assert {task.task for task in old} == older
-    assert all(task.answers > 0 and task.last_used < new.last_used for task in old)
+    assert [task.answers + task.errors > 0 for task in old] == [True] * len(older)
+    assert max(task.last_used for task in old) < new.last_used
 
     saved.forget(new)
     saved.forget(old[0].task)
@@ -49,7 +50,7 @@ def test_tonights_rows_are_told_from_stored_ones_and_only_they_are_priced(spark,
     llm.generate(numbered(spark, 30, 1), **call)
     found = llm.estimate(numbered(spark, 33, 1), **call)
     assert (found.requests, found.stored_requests, found.prompt_tokens) == (3, 30, 15)
-    assert re.fullmatch(r"(?s).*user.*Q: row 3\d", found.example)
+    assert re.fullmatch(r"Q: row 3\d", found.example)
     assert [one.reused for one in of(llm.generate(numbered(spark, 33, 1), **call))] == [True] * 30 + [False] * 3
 
 

@@ -115,7 +115,6 @@ def test_on_demand_follows_dynamic_allocation_up_and_down():
         assert not with_word("elastic")
 
 
-@pytest.mark.slow
 def test_spark_connect(tmp_path):
     succeeds(
         f"""

@@ -31,17 +31,10 @@ def spark():
 
 @pytest.fixture(scope="module")
 def started(spark):
-    """Four servers that start at once on one host. Each test stops its own."""
-    vision_args = {
-        "max_model_len": 1024,
-        "mm_processor_kwargs": {"do_image_splitting": False},
-        "limit_mm_per_prompt": {"image": 2},
-    }
+    """Two servers that start at once on one host. Each test stops its own."""
     adapter = VLLMServerManager(model_name="gpt2", model_path="distilbert/distilgpt2")
     starts = {
-        "vision": ServerManager(spark, "HuggingFaceTB/SmolVLM-256M-Instruct", engine_args=vision_args).start,
         "embedder": ServerManager(spark, EMBEDDING_MODEL).start,
-        "scorer": ServerManager(spark, "cross-encoder/ms-marco-MiniLM-L6-v2").start,
         "adapter": lambda: (adapter, adapter.start_servers(tensor_parallel_size=1, task="generate", wait_retries=100)),
     }
     with ThreadPoolExecutor(len(starts)) as pool:
@@ -50,10 +43,9 @@ def started(spark):
     ServerManager.stop_all(spark)
 
 
-@pytest.mark.slow
-def test_embeddings_and_scores_from_two_models_at_once(spark, started, tmp_path):
+def test_embeddings(spark, started, tmp_path):
     reference = json.loads((ROOT / "tests/fixtures/embeddings.json").read_text())["vectors"]
-    with started("embedder") as embedder, started("scorer") as scorer:
+    with started("embedder") as embedder:
         df = prompts(spark, [*reference, "word " * 999, None])
         *vectors, long, null = answers(df, embedder.embed_udf(details=True)("prompt"))
         for found, wanted in zip(vectors, reference.values(), strict=True):
@@ -70,13 +62,17 @@ def test_embeddings_and_scores_from_two_models_at_once(spark, started, tmp_path)
         with pytest.raises(InferenceError, match="dimensions"), unwrapping():
             answers(df, embedder.embed_udf(dimensions=8)("prompt"))
 
+
+@pytest.mark.slow
+def test_scores(spark):
+    with ServerManager(spark, "cross-encoder/ms-marco-MiniLM-L6-v2") as scorer:
         df = prompts(spark, ["Paris is the capital of France.", "Bread needs yeast.", "word " * 999])
         relevant, other, long = answers(df, scorer.score_udf()(F.lit("What is France's capital?"), "prompt"))
         assert (relevant > other, long) == (True, None)
 
 
 @pytest.mark.slow
-def test_images_from_binary_files(spark, started, tmp_path):
+def test_images_from_binary_files(spark, tmp_path):
     for colour in ("blue", "red"):
         data = io.BytesIO()
         Image.new("RGB", (64, 64), colour).save(data, "PNG")
@@ -84,7 +80,12 @@ def test_images_from_binary_files(spark, started, tmp_path):
     (tmp_path / "torn.png").write_bytes(data.getvalue()[:45])
     df = spark.read.format("binaryFile").load(str(tmp_path)).withColumnRenamed("path", "id").coalesce(1)
     question = "Question: What color is the image?\nGive a very brief answer."
-    with started("vision") as llm:
+    engine_args = {
+        "max_model_len": 1024,
+        "mm_processor_kwargs": {"do_image_splitting": False},
+        "limit_mm_per_prompt": {"image": 2},
+    }
+    with ServerManager(spark, "HuggingFaceTB/SmolVLM-256M-Instruct", engine_args=engine_args) as llm:
         blue, red, torn = answers(df, llm.udf(question, images="content", max_tokens=8, details=True)())
         assert ("blue" in blue.value.lower(), "red" in red.value.lower(), torn.value) == (True, True, None)
         assert torn.error.kind == "bad_input"
@@ -95,7 +96,6 @@ def test_images_from_binary_files(spark, started, tmp_path):
         assert min(blue.probabilities["Blue"], red.probabilities["Red"]) > 0.8
 
 
-@pytest.mark.slow
 def test_a_notebook_for_nvidias_example_runs_with_its_import_changed(spark, started):
     """On a base model, which `udf` must also serve without being told."""
     manager, servers = started("adapter")

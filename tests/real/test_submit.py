@@ -63,7 +63,6 @@ def test_the_example_on_real_vllm(submit):
     assert not with_word(CHAT_MODEL)
 
 
-@pytest.mark.slow
 def test_the_command_line(submit, tmp_path):
     script = subprocess.check_output(
         [Path(sys.executable).with_name("spark-llm"), "--submit-script"], text=True

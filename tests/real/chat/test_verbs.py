@@ -10,20 +10,7 @@ import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
 
-from spark_llm import ServerManager
-from tests.support import CHAT_MODEL, prompts, spark_session
-
-
-@pytest.fixture(scope="module")
-def spark():
-    with spark_session("local[2]") as session:
-        yield session
-
-
-@pytest.fixture(scope="module")
-def llm(spark):
-    with ServerManager(spark, CHAT_MODEL, engine_args={"max_model_len": 512, "block_size": 32}) as manager:
-        yield manager
+from tests.support import CHAT_MODEL, prompts
 
 
 def test_classify_agrees_with_the_models_own_labels(spark, llm):
@@ -42,11 +29,12 @@ def test_classify_agrees_with_the_models_own_labels(spark, llm):
     assert sum(row.decided_by == "classifier" for row in cheap) > 30
 
 
-def test_filter_keeps_the_rows_that_get_a_yes(spark, llm):
-    df = prompts(spark, ["Is Paris in France?", "Is Paris in Japan?", "Is snow hot?", "Is the sky blue?"])
-    asked = df.where(llm.udf("{prompt}\n\nAnswer Yes or No.", choices=["No", "Yes"])() == "Yes")
-    kept = sorted(llm.filter(df, "{prompt}").collect())
-    assert (kept, kept[0].id) == (sorted(asked.collect()), 0)
+def test_filter_keeps_the_rows_that_get_a_yes_and_drops_the_others(spark, llm):
+    said = [("Yes, I do.", "Yes"), ("No, I do not.", "No"), ("No, never.", "No"), ("Yes, always.", "Yes")]
+    examples = [(f"Copy the first word of: {text}", word) for text, word in said]
+    df = prompts(spark, ["Yes, I can.", "No, I cannot.", "Yes, please.", "No, thanks."])
+    kept = llm.filter(df, "Copy the first word of: {prompt}", examples=examples)
+    assert sorted(row.id for row in kept.collect()) == [0, 2]
 
 
 def test_summarize_a_group_that_is_longer_than_the_context(spark, llm):
@@ -58,7 +46,7 @@ def test_summarize_a_group_that_is_longer_than_the_context(spark, llm):
 
 @pytest.mark.slow
 def test_batch_gives_what_vllms_own_runner_gives(spark, llm, tmp_path):
-    question = {"model": CHAT_MODEL, "messages": [{"role": "user", "content": "What is the capital of France?"}]}
+    question = {"model": "sim", "messages": [{"role": "user", "content": "What is the capital of France?"}]}
     bodies = [{"max_tokens": 8}, {"max_tokens": 2, "logprobs": True, "top_logprobs": 2}, {"max_tokens": 9999}]
     bodies = [{**question, "temperature": 0, **body} for body in bodies]
     bodies.append({**question, "max_tokens": 3, "n": 2, "seed": 1, "temperature": 0.01})
@@ -81,7 +69,19 @@ def test_batch_gives_what_vllms_own_runner_gives(spark, llm, tmp_path):
     environment = psutil.Process(llm.servers()[0].pid).environ()
     llm.stop()
     runner = [os.environ["SPARK_LLM_VLLM_PYTHON"], "-m", "vllm.entrypoints.launchers.run_batch", "--model", CHAT_MODEL]
-    flags = "-i in.jsonl -o out.jsonl --max-model-len 512 --dtype float32 --enforce-eager".split()  # noqa: SIM905
+    flags = [
+        "-i",
+        "in.jsonl",
+        "-o",
+        "out.jsonl",
+        "--max-model-len",
+        "512",
+        "--dtype",
+        "float32",
+        "--enforce-eager",
+        "--served-model-name",
+        "sim",
+    ]
     environment["VLLM_RPC_BASE_PATH"] = "/tmp"
     done = subprocess.run([*runner, *flags], cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-2000:]

@@ -87,7 +87,8 @@ def llm(spark):
 
 
 def images(spark, rows, megabytes):
-    image = f"cast(concat('GIF8', id, repeat('x', {int(megabytes * 2**20) - 9})) as binary)"
+    # Spark would put a constant of this size into the plan, and so into every task.
+    image = f"cast(rpad(concat('GIF8', id), {megabytes << 20}, 'x') as binary)"
     return spark.range(rows, numPartitions=2).selectExpr("id", f"{image} as image")
 
 

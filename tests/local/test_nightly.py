@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from spark_llm import Checkpoint, ConfigError, InferenceError
-from tests.support import ROOT, numbered, of, prompts, sent
+from tests.support import ROOT, numbered, of, prompts, sent, simulated, with_word
 
 
 @pytest.mark.core
@@ -82,3 +82,13 @@ def test_estimate_prices_any_verb(spark, llm, arguments, requests, shown):
     assert (found.rows, found.requests) == (40, requests)
     assert found.prompt_tokens >= 80
     assert shown in found.example
+
+
+def test_on_demand_a_night_with_nothing_new_starts_no_server(spark, tmp_path):
+    def night():
+        with simulated(spark, "nightly", on_demand=True) as llm:
+            done = llm.generate(numbered(spark, 3, 1), "{prompt}", checkpoint=tmp_path)
+            return of(done), len(with_word("nightly"))
+
+    assert night() == (["row 0", "row 1", "row 2"], 1)
+    assert night() == (["row 0", "row 1", "row 2"], 0)

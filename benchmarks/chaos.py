@@ -11,6 +11,7 @@ from pyspark.sql import functions as F
 
 from benchmarks.harness import show
 from tests.support import TWO_EXECUTORS, executors, numbered, simulated, spark_session, wait_until, with_word
+from tests.verbs import VERBS, numbered_table
 
 SEED = 7
 # A lost executor fails its tasks, and the master gives up on an application that loses ten in a row.
@@ -93,3 +94,21 @@ def chaos_generate():
             )
             show(f"{name}: ids lost or doubled", misplaced(rows, count), at_most=0)
             show(f"{name}: answers wrong or shared", wrong + shared, at_most=0)
+
+
+def chaos_verbs():
+    """Every verb that runs at once, with a checkpoint, against what the same call gives undisturbed."""
+    count, rng = 600, random.Random(SEED)
+    with spark_session(TWO_EXECUTORS, {**CONF, "spark.sql.shuffle.partitions": "4"}) as spark:
+        df = numbered_table(spark, count, 4, "[sim:delay=1] row ")
+        for name, verb in VERBS.items():
+            wait_until(lambda: len(executors()) == 2, 60)
+            settings = {"sim": {"kind": verb.kind}, "engine_args": {"max_num_seqs": 32}}
+            with tempfile.TemporaryDirectory() as folder, simulated(spark, "chaos-model", **settings) as llm:
+                wanted = set(verb.call(llm, df, cache=False).collect())
+                with killing(rng, ["server", "executor", *["supervisor", "server"] * 2], (3, 7)) as kills:
+                    done = verb.call(llm, df, cache=False, checkpoint=folder, checkpoint_interval=5)
+                rows = done.collect()
+            show(f"chaos, {name}: executors killed", kills["executor"], at_least=1, note=killed(kills))
+            show(f"chaos, {name}: ids lost or doubled", misplaced(rows, count), at_most=0)
+            show(f"chaos, {name}: rows that differ", len(set(rows) - wanted), at_most=0)

@@ -48,11 +48,11 @@ def history():
         for night in range(3):
             for name in ("new", "old"):
                 nightly(f"{folder}/{name}", night)
-        file = next(Path(folder).glob("old/spark-llm-format-*/**/*.parquet"))
+        file = next(Path(folder).glob("old/*/*/*-commit-*/*.parquet"))
         sample = pyarrow.parquet.read_table(file).take([0] * 5000)
         for commit in range(400):
             keys = pyarrow.array([hashlib.sha256(f"{commit} {n}".encode()).hexdigest() for n in range(5000)])
-            (place := file.parents[2] / f"20200101T000000-{commit:08x}" / "0").mkdir(parents=True)
+            (place := file.parents[1] / f"20200101T000000.000000-{commit:08x}-commit-5000").mkdir(parents=True)
             pyarrow.parquet.write_table(sample.set_column(0, "key", keys), place / "part-0.parquet")
         before = total(llm, "requests")
         new, old = (median(nightly(f"{folder}/{name}", night) for night in range(3, 6)) for name in ("new", "old"))

@@ -40,7 +40,7 @@ class Replay:
     def recalled(self, batches: Iterable[list[Any]]) -> Iterator[list[Any]]:
         """The rows, with its Answer in place of each that an earlier evaluation has answered."""
         for rows in batches:
-            if not self._has_asked:
+            if self._link and not self._has_asked:
                 self._has_asked = True
                 self._send([])
             if self._link is None:

@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 
-from benchmarks import banking77, calls, cascades, chaos, front_end, generate, harness, limits, tasks, udf
+from benchmarks import banking77, calls, cascades, chaos, front_end, generate, harness, limits, quality, tasks, udf
 
 BENCHMARKS = {
     benchmark.__name__: benchmark
@@ -20,6 +20,7 @@ BENCHMARKS = {
         ),
         *(tasks.labels, tasks.embeddings, tasks.diagnosis, chaos.chaos, chaos.chaos_generate),
         *(chaos.chaos_verbs, calls.spark_jobs, calls.slow_answers, calls.many_calls),
+        quality.quality,
         *(cascades.calls_avoided, cascades.million_rows),
         *(limits.large_rows, limits.large_file, limits.history, limits.supervisor_memory, limits.refused_rows),
     )

@@ -8,6 +8,7 @@ LINE_CHARACTERS = 32_000_000
 """Of a line of CSV, a row of JSON, or a request of `batch`."""
 TEMPLATE_FIELDS = 500
 LABELS = 10_000
+CALIBRATION_ROWS = 5_000
 SCHEMA_DEPTH = 24
 """Arrow stops at 64 levels. A map takes two of them, and `details` and a UDF add their own."""
 SCHEMA_TYPES = 2_000

@@ -139,6 +139,7 @@ class Verbs:
         confidence: float = 0.95,
         features: Column | str | None = None,
         *,
+        calibrate: bool | DataFrame = False,
         checkpoint: Location = None,
         checkpoint_interval: float = 180.0,
         max_requests: int | None = None,
@@ -150,6 +151,9 @@ class Verbs:
         least that share of the rows get the label that the model would have given. The classifier reads the
         template's fields, or the column of embeddings that `features` names.
 
+        `calibrate` takes out the model's leaning towards some labels. Pass True, or about 30 rows with the template's
+        columns and the right answer in a column `label`.
+
             llm.classify(df, "{ticket}", {"billing": "charges and refunds", "bug": "it is broken"}, agreement=0.95)
         """
         from spark_llm.operators.classify import Classify
@@ -159,6 +163,7 @@ class Verbs:
             labels=labels,
             output=output,
             agreement=agreement,
+            calibrate=calibrate,
             confidence=confidence,
             features=features,
             options=options,
@@ -174,6 +179,9 @@ class Verbs:
         confidence: float = 0.95,
         *,
         features: Column | str | None = None,
+        calibrate: bool | DataFrame = False,
+        probability: str | None = None,
+        threshold: float = 0.5,
         checkpoint: Location = None,
         checkpoint_interval: float = 180.0,
         max_requests: int | None = None,
@@ -184,6 +192,9 @@ class Verbs:
         With targets, a cheap classifier takes the clear cases. With probability `confidence`, the result has at least
         `recall` of the rows that the model would keep, and the model would keep at least `precision` of the result.
 
+        A row is kept if its probability of yes is at least `threshold`, and `probability` names a new column for
+        that. `calibrate` is as in `classify`, with True or False in the column `label`.
+
             llm.filter(df, "Does this mention a safety risk? {review}", recall=0.95, precision=0.9)
         """
         from spark_llm.operators.filter import Filter
@@ -192,6 +203,9 @@ class Verbs:
             template=question,
             recall=recall,
             precision=precision,
+            calibrate=calibrate,
+            probability=probability,
+            threshold=threshold,
             confidence=confidence,
             features=features,
             options=options,

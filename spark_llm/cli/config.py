@@ -103,9 +103,9 @@ def _read(name: str, value: Any) -> Any:
         return read_text(Path(value))
     if name == "examples":
         try:
-            return msgspec.json.decode(read_text(Path(value)), type=list[tuple[str, Any]])
+            return msgspec.json.decode(read_text(Path(value)), type=list[tuple[str | dict[str, Any], Any]])
         except msgspec.MsgspecError as error:
-            raise ConfigError(f"{value} must hold a list of [prompt, answer] pairs: {error}.") from None
+            raise ConfigError(f"{value} must hold a list of [input, answer] pairs: {error}.") from None
     if name == "choices":
         return list(read_labels(value))
     return read_labels(value) if name == "labels" else value

@@ -154,7 +154,7 @@ def _for_model(spec: ServerSpec, facts: HostFacts) -> Iterator[Preset]:
         elif versions.has(version, "reasoning_parser") and parser == "deepseek_r1":
             yield Preset("reasoning", {"reasoning_parser": parser, "enable_reasoning": True})
     if not any(name.startswith(("guided_decoding", "structured_outputs")) for name in spec.engine_args):
-        yield Preset("compact-json", versions.compact_json_arguments(version))
+        yield Preset("json-spacing", versions.json_spacing_arguments(version))
 
 
 def _gpt_oss(spec: ServerSpec, facts: HostFacts, version: str | None) -> Iterator[Preset]:

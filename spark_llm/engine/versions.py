@@ -45,6 +45,7 @@ _SINCE = {
     "fixed_port_with_data_parallel": "0.19.0",
     "all_schema_keywords": "0.28.0",
     "fits_max_tokens_to_context": "0.32.0",
+    "bounded_whitespace": "0.32.0",
 }
 
 # Options of `vllm serve` that are gone, and what to use in their place.
@@ -102,8 +103,13 @@ def quiet_arguments(version: str | None) -> dict[str, Any]:
     return {} if has(version, "prompts_unlogged") else {"disable_log_requests": True}
 
 
-def compact_json_arguments(version: str | None) -> dict[str, Any]:
-    """Without this, a model under a schema can write whitespace until `max_tokens`."""
+def json_spacing_arguments(version: str | None) -> dict[str, Any]:
+    """Without these, a model under a schema can write white space until `max_tokens`. They fix it at one space.
+
+    Newer versions take them to forbid that space too, and a small model then writes null in place of a string.
+    """
+    if has(version, "bounded_whitespace"):
+        return {}
     if has(version, "structured_outputs"):
         return {"structured_outputs_config": {"backend": "xgrammar", "disable_any_whitespace": True}}
     if has(version, "whitespace_flag"):
@@ -119,6 +125,12 @@ def schema_fields(version: str | None, schema: dict[str, Any], chat: bool) -> di
         named = {"name": "answer", "schema": schema}
         return {"response_format": {"type": "json_schema", "json_schema": named}}
     return {"guided_json": schema, "guided_whitespace_pattern": " ?"}
+
+
+def bounded_schema_fields(schema: dict[str, Any]) -> dict[str, Any]:
+    """JSON with at most one blank or line break in a row. Only the back end xgrammar, which is the usual, takes it."""
+    bounded = {"type": "json_schema", "json_schema": schema, "max_whitespace_cnt": 1}
+    return {"response_format": {"type": "structural_tag", "format": bounded}}
 
 
 def constraint_probe(version: str | None) -> dict[str, Any]:

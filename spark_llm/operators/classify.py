@@ -13,7 +13,7 @@ from spark_llm.cascade.targets import FAILED, UNDECIDED, Agreement, Rule, Sample
 from spark_llm.driver.backends import Defaults
 from spark_llm.errors import ConfigError
 from spark_llm.log import logger
-from spark_llm.operators.labelling import Labelling
+from spark_llm.operators.labelling import LABELS_SHOWN, Labelling
 from spark_llm.operators.task import (
     argument,
     check_new_column,
@@ -23,11 +23,10 @@ from spark_llm.operators.task import (
 from spark_llm.operators.text_recipes import parse_template, text_recipe
 from spark_llm.rows.options import LABELS, Flag, TextOptions, names_of, shown
 from spark_llm.rows.recipe import Recipe
+from spark_llm.rows.text.examples import Wording
 from spark_llm.table.fixed_texts import refuse_fields_in
 from spark_llm.table.outcome import Result
 from spark_llm.table.runner import Runner
-
-_LABELS_SHOWN = 30
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,9 +65,8 @@ class Classify(Labelling):
             refuse_fields_in(f"The description of {label!r}", description := self._descriptions.get(label), df.columns)
             lines.append(f"- {label}: {description}\n" if description else f"- {label}\n")
         template = parse_template(self.template, self.options)
-        recipe = text_recipe(template, {**self.options, "choices": list(self.labels)}, defaults)
-        before = f"Choose the label that fits best:\n{''.join(lines)}\n"
-        return {self.output: recipe.between(before, "\n\nAnswer with the label alone.")}
+        wording = Wording(f"Choose the label that fits best:\n{''.join(lines)}\n", "\n\nAnswer with the label alone.")
+        return {self.output: text_recipe(template, {**self.options, "choices": list(self.labels)}, defaults, wording)}
 
     def run(self, runner: Runner, df: DataFrame, recipes: Mapping[str, Recipe]) -> Result:
         result, finding = self.labelled(runner, df, recipes)
@@ -92,16 +90,12 @@ def _report_labels(labels: list[str], sample: Sample, rule: Rule) -> None:
     is_lost = is_labelled & (decided != UNDECIDED) & (decided != sample.truths)
     seen, lost = (Counter(labels[truth] for truth in sample.truths[some]) for some in (is_labelled, is_lost))
     worst_first = sorted(seen, key=lambda label: (-lost[label] / seen[label], label))
-    listed = [f"{label} {seen[label] - lost[label]}/{seen[label]}" for label in worst_first[:_LABELS_SHOWN]]
-    more = ", ..." if len(seen) > _LABELS_SHOWN else ""
+    listed = [f"{label} {seen[label] - lost[label]}/{seen[label]}" for label in worst_first[:LABELS_SHOWN]]
+    more = ", ..." if len(seen) > LABELS_SHOWN else ""
     logger.info("Agreement in the test sample, lowest first: %s%s.", ", ".join(listed), more)
-    if unused := [label for label in labels if label not in seen]:
-        # One label for every row is more often a fault of the prompt or the model than a fact about the table.
-        say = logger.warning if len(seen) == 1 else logger.info
-        say("The model gave no row of the test sample these labels: %s.", ", ".join(unused[:_LABELS_SHOWN]))
     if vanishing := [label for label in worst_first if lost[label] >= max(2, seen[label] / 2)]:
         logger.warning(
             "The classifier gives another label to half or more of the sampled rows that the model calls %s. The "
             "promise covers the table, and not each label. Raise agreement, or find those rows with filter(recall=).",
-            ", ".join(map(repr, vanishing[:_LABELS_SHOWN])),
+            ", ".join(map(repr, vanishing[:LABELS_SHOWN])),
         )

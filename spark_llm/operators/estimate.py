@@ -32,7 +32,11 @@ _TRIED_AT_LEAST = 16
 _TRIED_SHARE = 0.02
 _WORTH_REORDERING = 0.1
 _EXAMPLE_SHOWN = 2000
-_VERB_OF_ARGUMENT = {"labels": "classify", "instruction": "summarize", "recall": "filter", "precision": "filter"}
+_VERB_OF_ARGUMENT = {
+    "labels": "classify",
+    "instruction": "summarize",
+    **dict.fromkeys(("recall", "precision", "probability", "threshold"), "filter"),
+}
 
 
 @dataclass(frozen=True)

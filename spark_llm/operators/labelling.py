@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 from pyspark.sql import Column, DataFrame
 
 from spark_llm.cascade.loop import Finding, find_rule
 from spark_llm.cascade.targets import Rule, Target
 from spark_llm.driver.backends import Defaults
+from spark_llm.errors import ConfigError
 from spark_llm.log import logger
+from spark_llm.operators import calibrating
 from spark_llm.operators.task import (
     Priced,
     Task,
@@ -23,9 +26,15 @@ from spark_llm.operators.task import (
 from spark_llm.operators.text_recipes import check_together, parse_template
 from spark_llm.rows.options import Flag
 from spark_llm.rows.recipe import Recipe
+from spark_llm.rows.text.correction import Correction
+from spark_llm.rows.text.generation import TextRecipe
 from spark_llm.table.cascade_table import CascadeTable, classifier_input
 from spark_llm.table.outcome import Result
 from spark_llm.table.runner import Runner
+
+LABELS_SHOWN = 30
+_ROWS_TO_JUDGE = 30
+_NEARLY_ALL = 0.85
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,24 +43,48 @@ class Labelling(Task):
     confidence: float = argument(Flag(float, "How sure the promise is. Default: 0.95.", "SHARE"), 0.95)
     features: Column | str | None = argument(Flag(str, "A column of embeddings for the classifier.", "NAME"), None)
 
+    calibrate: bool | DataFrame = argument(Flag(bool, "Take out the model's leaning towards some labels."), False)
+
+    synonyms: ClassVar[Mapping[str, str]] = {}
+    """Other ways, in lower case, in which an example or a labelled row may give a label."""
+
     @property
     @abstractmethod
     def target(self) -> Target | None:
         """None has the model label every row."""
 
+    @property
+    def needing_probabilities(self) -> str | None:
+        """The argument that does."""
+        return None if self.calibrate is False else "calibrate"
+
     def check(self) -> None:
         parse_template(self.template, self.options)
         check_together(self.options)
         check_share("confidence", self.confidence, may_be_whole=False)
+        if not isinstance(self.calibrate, bool) and not hasattr(self.calibrate, "sparkSession"):
+            kind = type(self.calibrate).__name__
+            raise ConfigError(f"calibrate must be True, False or a Spark DataFrame of labelled rows, not a {kind}.")
 
     def prepared(self, df: DataFrame, defaults: Defaults) -> tuple[DataFrame, dict[str, Recipe]]:
         rows, recipes = super().prepared(df, defaults)
-        for recipe in recipes.values() if self.target else ():
+        _, recipe = _only(recipes)
+        if self.target:
             classifier_input(rows, recipe, self.features)
+        if self.needing_probabilities and not recipe.scores_labels:
+            raise ConfigError(
+                f"{self.needing_probabilities}= needs the labels' probabilities. Only vLLM 0.8.5 or later gives them, "
+                f"and only while the model does not think. Leave {self.needing_probabilities}= out."
+            )
+        calibrating.check(self.calibrate, recipe, self.synonyms)
         return rows, recipes
 
+    def correction(self, runner: Runner, recipe: TextRecipe) -> Correction | None:
+        return calibrating.correction(runner, self.calibrate, recipe, self.synonyms)
+
     def labelled(self, runner: Runner, df: DataFrame, recipes: Mapping[str, Recipe]) -> tuple[Result, Finding]:
-        ((output, recipe),), target = recipes.items(), self.target
+        (output, recipe), target = _only(recipes), self.target
+        recipe = replace(recipe, correction=self.correction(runner, recipe))
         table = CascadeTable(
             runner, df, output, recipe, classifier_input(df, recipe, self.features) if target else None
         )
@@ -66,12 +99,41 @@ class Labelling(Task):
                 "%s",
                 f"The classifier decided {decided:,} of {rows:,} rows, and avoided {decided / rows:.0%} of the calls.",
             )
+        self._report_counts(runner, result, recipe.options.get("choices") or ())
         return result, finding
+
+    def _report_counts(self, runner: Runner, result: Result, labels: Sequence[str]) -> None:
+        counted = result.rows.where("answer_0.value is not null").groupBy("answer_0.value").count()
+        counts = Counter({**dict.fromkeys(labels, 0), **dict(runner.workspace.collect(counted))})
+        listed = ", ".join(f"{label} {count:,}" for label, count in counts.most_common(LABELS_SHOWN))
+        logger.info("Rows for each label: %s%s.", listed, ", ..." if len(counts) > LABELS_SHOWN else "")
+        ((label, most),) = counts.most_common(1)
+        if counts.total() >= _ROWS_TO_JUDGE and most >= _NEARLY_ALL * counts.total():
+            if isinstance(self.calibrate, bool):
+                step = "label 30 rows and pass them as calibrate=, with the answer in a column `label`"
+            else:
+                step = "give examples=, or use a larger model"
+            logger.warning(
+                "%s of %s rows got %r. If you expect otherwise, put the text first and the question last in the "
+                "template, and %s.",
+                *(f"{most:,}", f"{counts.total():,}", label, step),
+            )
 
     def priced(self, runner: Runner, df: DataFrame, recipes: Mapping[str, Recipe]) -> Priced:
         advice = "This is the most that it can cost. How many calls the classifier spares depends on the answers."
-        return replace(super().priced(runner, df, recipes), advice=advice if self.target else None)
+        priced = replace(super().priced(runner, df, recipes), advice=advice if self.target else None)
+        if self.calibrate is False:
+            return priced
+        output, recipe = _only(recipes)
+        rows, asking = calibrating.rows_to_ask(runner.workspace.spark, self.calibrate, recipe)
+        return replace(priced, requests=[*priced.requests, runner.requests(runner.read(rows, {output: asking}))])
 
     @property
     def about(self) -> dict[str, Any]:
         return {"verb": self.verb, "template": self.template}
+
+
+def _only(recipes: Mapping[str, Recipe]) -> tuple[str, TextRecipe]:
+    ((output, recipe),) = recipes.items()
+    assert isinstance(recipe, TextRecipe)
+    return output, recipe

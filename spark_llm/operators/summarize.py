@@ -6,7 +6,7 @@ import asyncio
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -36,7 +36,7 @@ from spark_llm.rows.options import (
 from spark_llm.rows.recipe import Recipe
 from spark_llm.rows.template import Template
 from spark_llm.rows.text.generation import USUAL_TOKENS
-from spark_llm.rows.text.summary_parts import PartRecipe, SummaryRecipe
+from spark_llm.rows.text.summary_parts import PartRecipe, SummaryRecipe, bare_shots
 from spark_llm.stats import row_failure
 from spark_llm.table import chunks, columns, groups, inputs, plan, session_settings
 from spark_llm.table.fixed_texts import refuse_fields_in
@@ -142,7 +142,8 @@ class _Tree:
         self._task, self._runner, self._workspace = task, runner, runner.workspace
         options = {name: value for name, value in recipe.options.items() if name != "where"}
         fields: dict[str, Any] = {**vars(recipe), "options": {**options, "details": True}}
-        self.final = SummaryRecipe(**{**fields, "template": Template.parse("{prompt}")})
+        final = SummaryRecipe(**{**fields, "template": Template.parse("{prompt}")})
+        self.final, self._shots = final.with_wording(f"\n\n{task.instruction}"), recipe.shots
         self._budget = self._chunk_tokens()
         by = _listed(df, task.by, "by")
         self._names = df.select(*by).columns
@@ -205,7 +206,9 @@ class _Tree:
         """The user's limit and shape are those of the final answer alone."""
         options = {name: value for name, value in self.final.options.items() if name not in ("choices", "max_tokens")}
         fields: dict[str, Any] = {**vars(self.final), "schema": None, "options": options}
-        return PartRecipe(**fields, chunk_tokens=self._budget, wording=wording)
+        # An answer in JSON, or a label, is no example of a partial answer.
+        fields["shots"] = () if self.final.schema or "choices" in self.final.options else self._shots
+        return PartRecipe(**fields, chunk_tokens=self._budget, wording=wording).with_wording(wording)
 
     def answered(self, prompts: DataFrame, recipe: Recipe) -> DataFrame:
         """Each chunk's `group`, `order` and `answer`."""
@@ -236,7 +239,8 @@ class _Tree:
 
     def _chunk_tokens(self) -> int:
         """A change here cuts other chunks, and so has every stored summary paid for again."""
-        measure = partial(_measure, self._runner.deployment.connector, self.final, _OF_ANSWERS + self._task.instruction)
+        bare = replace(self.final, shots=bare_shots(self.final))
+        measure = partial(_measure, self._runner.deployment.connector, bare, _OF_ANSWERS + self._task.instruction)
         context, fixed = jobs.run_tasks(self._workspace.spark, measure, 1, "measure the instruction")[0]
         answer = self.final.options.get("max_tokens") or min(USUAL_TOKENS, (context or _CONTEXT_IF_UNKNOWN) // 8)
         room, given = (context or _CONTEXT_IF_UNKNOWN) - fixed - answer - 8, self._task.chunk_tokens

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import json
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from spark_llm.driver.backends import Defaults
 from spark_llm.errors import ConfigError
 from spark_llm.rows.options import OPTIONS, Options, is_column
 from spark_llm.rows.template import Template
+from spark_llm.rows.text import examples
+from spark_llm.rows.text.examples import Wording
 from spark_llm.rows.text.generation import TextRecipe
-from spark_llm.rows.text.prompts import example_text
+from spark_llm.rows.typed.structured import OutputSchema
 from spark_llm.table import inputs
 from spark_llm.table.schemas.conversion import output_schema
 
@@ -34,13 +37,45 @@ def check_together(options: Options) -> None:
         raise ConfigError("Images need the chat route. Leave out chat=False.")
 
 
-def text_recipe(template: Template | None, given: Mapping[str, Any], defaults: Defaults) -> TextRecipe:
-    """`given` has been through `checked`."""
+def text_recipe(
+    template: Template | None,
+    given: Mapping[str, Any],
+    defaults: Defaults,
+    wording: Wording | None = None,
+    *,
+    synonyms: Mapping[str, str] | None = None,
+) -> TextRecipe:
+    """`given` has been through `checked`. `synonyms` are other ways in which an example may give a label."""
     options: Any = {**defaults.options, **given}
     schema, images = options.pop("schema", None), options.pop("images", [])
     per_row = {name: options.pop(name) for name, one in OPTIONS.items() if one.per_row and is_column(options.get(name))}
-    if examples := options.get("examples"):
-        options["examples"] = [(prompt, example_text(answer)) for prompt, answer in examples]
     typed = None if schema is None else output_schema(schema, defaults.spark)
+    shots = []
+    if pairs := options.get("examples"):
+        options["examples"] = [(prompt, examples.in_key(answer)) for prompt, answer in pairs]
+        if synonyms:
+            pairs = [(prompt, synonyms.get(examples.in_key(answer).lower(), answer)) for prompt, answer in pairs]
+        prompts = [(wording or Wording()).round(examples.prompt_of(prompt, template)) for prompt, _ in pairs]
+        shots = list(zip(prompts, _answers([answer for _, answer in pairs], typed, options, defaults), strict=True))
     columns = (*per_row.values(), *map(inputs.as_column, images if isinstance(images, list | tuple) else [images]))
-    return TextRecipe(options, template, tuple(per_row), columns, typed, defaults.thinking, defaults.server)
+    return TextRecipe(
+        options,
+        template.between(wording.before, wording.after) if template and wording else template,
+        per_row=tuple(per_row),
+        option_columns=columns,
+        schema=typed,
+        shots=tuple(shots),
+        thinking=defaults.thinking,
+        server=defaults.server,
+    )
+
+
+def _answers(given: Sequence[Any], schema: OutputSchema | None, options: Options, defaults: Defaults) -> list[str]:
+    if schema:
+        return [examples.json_of(answer, schema, number) for number, answer in enumerate(given, 1)]
+    if not (choices := options.get("choices")):
+        return list(map(examples.in_key, given))
+    labels = [examples.label_of(answer, choices, number) for number, answer in enumerate(given, 1)]
+    if defaults.server and defaults.server.version is None and options.get("chat") is not False:
+        return [json.dumps({"label": label}, ensure_ascii=False) for label in labels]  # as `choice_fields` asks
+    return labels

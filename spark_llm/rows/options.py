@@ -55,7 +55,7 @@ def _texts(value: Any) -> bool:
 
 def _pairs(value: Any) -> bool:
     return isinstance(value, list | tuple) and all(
-        isinstance(pair, list | tuple) and len(pair) == 2 and _is_text(pair[0]) for pair in value
+        isinstance(pair, list | tuple) and len(pair) == 2 and isinstance(pair[0], str | Mapping) for pair in value
     )
 
 
@@ -125,8 +125,8 @@ class TextOptions(CommonOptions, total=False):
         (_number(-(2**63), 2**63 - 1, Integral), "a 64-bit whole number"), Flag(int, "Makes sampling repeat.", "N"),
         per_row=True, is_sent=True)]
     adapter: Annotated[Any, Option(_TEXT, Flag(str, "A LoRA adapter that the server has.", "NAME"), per_row=True)]
-    examples: Annotated[Sequence[tuple[str, Any]] | None, Option(
-        (_pairs, "a list of (prompt, answer) pairs"), Flag(str, "A .json file of [prompt, answer] pairs.", "FILE"))]
+    examples: Annotated[Sequence[tuple[Any, Any]] | None, Option(
+        (_pairs, "a list of (input, answer) pairs"), Flag(str, "A .json file of [input, answer] pairs.", "FILE"))]
     schema: Annotated[Any, Option(
         _CHECKED_LATER, Flag(str, "The answer's type: DDL, JSON Schema, or a .json file.", "SCHEMA"), in_key=False)]
     choices: Annotated[Sequence[str] | None, Option(

@@ -33,6 +33,8 @@ class Recipe(ABC):
     option_columns: tuple[Any, ...] = ()
     """The Spark columns that give all but the fields. They stay on the driver."""
     schema: OutputSchema | None = None
+    shots: tuple[tuple[str, str], ...] = ()
+    """The option `examples` as the model gets it. Keys have the option, so our wording of it can change freely."""
 
     name: ClassVar[str]
     arguments: ClassVar[tuple[str, ...]]

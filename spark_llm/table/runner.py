@@ -21,7 +21,7 @@ from spark_llm.log import logger
 from spark_llm.rows.options import Options
 from spark_llm.rows.recipe import Recipe
 from spark_llm.stats import Counts, Stats
-from spark_llm.table import columns, inputs, plan
+from spark_llm.table import columns, corrections, inputs, plan
 from spark_llm.table.checkpoint.store import CheckpointStore
 from spark_llm.table.columns import IDENTITY, RECORD
 from spark_llm.table.outcome import Outcome, Result
@@ -109,6 +109,7 @@ class Runner:
         self._call = secrets.token_hex(6)
         self._began = time.monotonic()
         self._held = ExitStack()
+        self._sent_aside = 0
 
     def __enter__(self) -> Runner:
         try:
@@ -140,6 +141,14 @@ class Runner:
         rows = self.read(df, recipes)
         self.resolve(requests := self.requests(rows))
         return self.attach(rows, [self.answers(requests, part) for part in requests.parts])
+
+    def answer_aside(self, df: DataFrame, recipe: Recipe) -> DataFrame:
+        """Rows that are not the user's table, with their `details` in a last column. Only their tokens are counted."""
+        before = self._sending.sent.requests
+        rows = self.read(df, {"_spark_llm_answer": recipe})
+        self.resolve(requests := self.requests(rows))
+        self._sent_aside += self._sending.sent.requests - before
+        return self.stage(rows, requests)
 
     def read(self, df: DataFrame, recipes: Mapping[str, Recipe], extras: Mapping[str, Column] | None = None) -> Rows:
         """Once, since rand() or an unordered limit would give other rows the second time.
@@ -209,7 +218,9 @@ class Runner:
         if not records:
             nulls = [f"cast(null as {kind}) as {name}" for name, kind in RECORD.items()]
             records.append(self._spark.range(0).selectExpr(*nulls, "false as reused"))
-        return plan.union(records).select(*IDENTITY, columns.details(part.recipe).alias("answer"))
+        return corrections.corrected(plan.union(records), part.recipe).select(
+            *IDENTITY, columns.details(part.recipe).alias("answer")
+        )
 
     def joined(self, rows: Rows, answers: Sequence[DataFrame]) -> DataFrame:
         """The input's columns, each part's answer_N, the row's `hash`, and whether an answer `is_missing`."""
@@ -281,7 +292,8 @@ class Runner:
         monitor, sent = self._backend.monitor(fresh=True), self._sending.sent
         heard, true = Counter(monitor.counts.by_call.get(self._call)), Counter(tally.counts)
         with_request = true["rows"] - true["skipped"] - true["classifier_rows"] - tally.refused_rows
-        true["reused_rows"] = max(0, with_request - sent.requests) + min(heard["reused_rows"], sent.requests)
+        sent_for_rows = sent.requests - self._sent_aside
+        true["reused_rows"] = max(0, with_request - sent_for_rows) + min(heard["reused_rows"], sent_for_rows)
         for name, tokens in (("prompt_tokens", sent.prompt_tokens), ("completion_tokens", sent.completion_tokens)):
             true[name] = heard[name] if heard["rows"] >= sent.requests else max(heard[name], tokens)
         names = {*true, *heard}.difference(_OF_THE_SERVERS)

@@ -33,7 +33,8 @@ def say(prompt: str, body: dict[str, Any]) -> str:
     if saying := _SAYING.search(prompt):
         return saying[1]
     constraint = body.get("structured_outputs") or {}
-    in_format = (body.get("response_format") or {}).get("json_schema", {}).get("schema")
+    form = body.get("response_format") or {}
+    in_format = form.get("json_schema", {}).get("schema") or form.get("format", {}).get("json_schema")
     if schema := in_format or constraint.get("json") or body.get("guided_json"):
         return json.dumps(instance(schema, prompt))
     if labels := constraint.get("choice"):

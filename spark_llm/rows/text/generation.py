@@ -21,6 +21,7 @@ from spark_llm.rows.options import request_fields
 from spark_llm.rows.recipe import Recipe
 from spark_llm.rows.template import Template
 from spark_llm.rows.text import reasoning
+from spark_llm.rows.text.correction import Correction
 from spark_llm.rows.text.labels import LabelScorer
 from spark_llm.rows.text.prompts import Row, as_transcript, prompt_fields, prompt_size, read_row
 from spark_llm.rows.text.values import ValueReader
@@ -54,16 +55,14 @@ class TextRecipe(Recipe):
     thinking: Thinking = Thinking.UNKNOWN
     server: ServerInfo | None = None
     """As the driver knew it. None stands for a recent vLLM."""
+    correction: Correction | None = None
+    """What will be applied to the labels' probabilities. Answers are stored without it."""
 
     name = "llm"
     arguments = ("prompt",)
 
     def answerer(self, transport: Transport) -> Answerer:
         return TextAnswerer(self, transport)
-
-    def between(self, before: str, after: str) -> TextRecipe:
-        assert self.template
-        return replace(self, template=self.template.between(before, after))
 
     @property
     def result(self) -> Shape:
@@ -146,9 +145,13 @@ class TextAnswerer(Answerer):
         self._chat = recipe.needs_chat or ("chat" not in self.options and info.route != COMPLETIONS)
         self._thinks = recipe.thinks
         self._greedy = recipe.is_greedy
-        self._scorer = LabelScorer(self) if recipe.scores_labels and self.can_tokenize else None
+        self._scorer = LabelScorer(self, recipe.correction) if recipe.scores_labels and self.can_tokenize else None
         self._template_fields = self._chat_template_fields()
         self._body = self._common_fields()
+        self._bounded_schema: dict[str, Any] = {}
+        if recipe.schema and info.version and versions.has(info.version, "bounded_whitespace"):
+            self._bounded_schema = versions.bounded_schema_fields(recipe.schema.constraint)
+        self._takes_bounded_schema = False
         self._is_seen_to_think: bool | None = None
         self._obeys_schema = None if recipe.schema and info.version and not self._chat else True
         self._probing = asyncio.Lock()
@@ -278,15 +281,32 @@ class TextAnswerer(Answerer):
     async def _post(self, body: dict[str, Any], limit: int, reusable: bool, may_share: bool) -> tuple[Completion, bool]:
         limited = {name: value for name, value in body.items() if name != "max_tokens"}
         limited["max_completion_tokens" if "max_tokens" in self.info.refused_fields else "max_tokens"] = limit
-        route = CHAT if self._chat else COMPLETIONS
         try:
-            return await self.post(route, limited, Completion, reusable=reusable, may_share=may_share)
+            return await self._post_with_bounded_schema(limited, reusable, may_share)
         except Refused as refusal:
             if self.info.version or "chat_template_kwargs" not in body or "chat_template_kwargs" not in refusal.reason:
                 raise
             self._template_fields.pop("chat_template_kwargs", None)
             del body["chat_template_kwargs"]
             return await self._post(body, limit, reusable, may_share)
+
+    async def _post_with_bounded_schema(
+        self, body: dict[str, Any], reusable: bool, may_share: bool
+    ) -> tuple[Completion, bool]:
+        """A server does not say which grammar back end it has. One that refuses the bound gets the plain schema."""
+        post = partial(self.post, CHAT if self._chat else COMPLETIONS, reusable=reusable, may_share=may_share)
+        is_ours = "response_format" in body and "response_format" not in (self.options.get("extra_body") or {})
+        if not (is_ours and self._bounded_schema):
+            return await post(body, Completion)
+        try:
+            reply = await post({**body, **self._bounded_schema}, Completion)
+            self._takes_bounded_schema = True
+        except Refused as refusal:
+            if self._takes_bounded_schema or refusal.kind == "too_long" or refusal.status not in (400, 500):
+                raise
+            reply = await post(body, Completion)
+            self._bounded_schema = {}
+        return reply
 
     async def _prove_constraints(self, model: str, prompt: dict[str, Any]) -> None:
         """Raises InferenceError, before a row is paid for, if raw completions would ignore the schema."""

@@ -12,6 +12,7 @@ from spark_llm.engine import versions
 from spark_llm.errors import ConfigError
 from spark_llm.rows.answer import Answer
 from spark_llm.rows.answerer import Answerer, incomplete
+from spark_llm.rows.text.correction import Correction
 from spark_llm.rows.text.label_search import LabelSearch, LabelTree, Tokens
 from spark_llm.transport.messages import CHAT, COMPLETIONS, DETOKENIZE, TOKENIZE
 from spark_llm.transport.replies import Completion, Detokenized, Tokenized
@@ -34,7 +35,8 @@ class _Row:
 
 
 class LabelScorer:
-    def __init__(self, answerer: Answerer) -> None:
+    def __init__(self, answerer: Answerer, correction: Correction | None) -> None:
+        self._correction = correction
         self._answerer = answerer
         self._version = answerer.info.version
         self._labels = list(answerer.options.get("choices") or ())
@@ -50,11 +52,13 @@ class LabelScorer:
         # A word that follows plain text begins with a space; one that opens a chat turn does not.
         lead = None if has_media else " " if "prompt" in prompt and not prompt["prompt"][-1:].isspace() else ""
         tree = self._trees.get(lead) or await self._tree(lead)
-        row, search = _Row(prompt, model, has_media, may_share), LabelSearch(tree)
+        row, search = _Row(prompt, model, has_media, may_share), LabelSearch(tree, self._correction)
         while (stem := search.next_stem()) is not None:
             search.record(stem, await self._step(row, stem, tree))
         answer, shares = row.answer, dict(zip(self._labels, search.probabilities(), strict=True))
         answer.extras = {"probabilities": shares}
+        if self._correction:  # equal probabilities alone would have a later call ask again
+            answer.extras["group_sizes"] = search.group_sizes()
         answer.value = answer.text = max(shares, key=shares.__getitem__)
         return answer
 

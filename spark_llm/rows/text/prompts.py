@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +22,8 @@ class Row:
     options: dict[str, Any]
     images: list[dict[str, Any]]
     messages: list[dict[str, Any]] | None = None
+    shots: Sequence[tuple[str, str]] | None = None
+    """In place of the recipe's."""
 
     @property
     def has_parts(self) -> bool:
@@ -58,7 +59,7 @@ def read_row(recipe: Recipe, values: list[Any]) -> Row | None:
 def prompt_size(recipe: Recipe, row: Row, texts: list[str]) -> int:
     """The characters of text in the row's prompt, found without rendering it."""
     system = row.options.get("system", recipe.options.get("system")) or ""
-    examples = sum(len(prompt) + len(answer) for prompt, answer in recipe.options.get("examples") or ())
+    examples = sum(len(prompt) + len(answer) for prompt, answer in recipe.shots)
     if row.messages is not None:
         own = sum(map(len, texts)) + sum(len(str(turn)) for turn in row.messages if not _texts_of(turn))
     else:
@@ -69,7 +70,7 @@ def prompt_size(recipe: Recipe, row: Row, texts: list[str]) -> int:
 def prompt_fields(recipe: Recipe, row: Row, texts: list[str], chat: bool, markers: Markers) -> dict[str, Any]:
     """The markup of the template and of a fixed system prompt is the program's own. That of a value is escaped."""
     system = markers.escape(row.options["system"]) if "system" in row.options else recipe.options.get("system")
-    examples = recipe.options.get("examples") or ()
+    examples = recipe.shots if row.shots is None else row.shots
     if row.messages is None:
         if not chat:
             text = recipe.text(texts) if recipe.is_whole_prompt else recipe.text(texts, markers)
@@ -106,12 +107,6 @@ def as_transcript(messages: Sequence[dict[str, Any]]) -> str:
     if len(messages) == 1:
         return said(messages[0].get("content"))
     return "\n".join(f"[{message['role']}] {said(message.get('content'))}" for message in messages)
-
-
-def example_text(answer: Any) -> str:
-    if hasattr(answer, "model_dump_json"):
-        return str(answer.model_dump_json(by_alias=True))
-    return answer if isinstance(answer, str) else json.dumps(answer, ensure_ascii=False, default=str)
 
 
 def _is_conversation(template: Template | None, fields: list[Any]) -> bool:

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import asyncio
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from spark_llm.errors import RowError
 from spark_llm.rows.answer import Answer
-from spark_llm.rows.answerer import Answerer
+from spark_llm.rows.answerer import Answerer, Refused
+from spark_llm.rows.template import as_text
 from spark_llm.rows.text import packing
+from spark_llm.rows.text.examples import Wording
 from spark_llm.rows.text.generation import TextAnswerer, TextRecipe
 from spark_llm.rows.text.prompts import Row
 from spark_llm.transport.messages import Transport
 
 _WORDS_A_TOKEN = 0.5
+Summary = TypeVar("Summary", bound="SummaryRecipe")
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -21,6 +25,13 @@ class SummaryRecipe(TextRecipe):
     """A row is a chunk of text and then our wording."""
 
     is_whole_prompt = False
+
+    def answerer(self, transport: Transport) -> Answerer:
+        return _SummaryAnswerer(self, transport)
+
+    def with_wording(self: Summary, wording: str) -> Summary:
+        """Each example then ends as a real chunk does."""
+        return replace(self, shots=tuple((Wording(after=wording).round(text), answer) for text, answer in self.shots))
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -38,7 +49,22 @@ class PartRecipe(SummaryRecipe):
         return min(self.most_tokens, self.chunk_tokens // answers_in_a_chunk - 2)
 
 
-class _PartAnswerer(TextAnswerer):
+class _SummaryAnswerer(TextAnswerer):
+    async def ask(self, row: Row, most_tokens: int, *, reusable: bool = True) -> Answer:
+        """A chunk's size allows for the examples as they were given. Allowing for our wording would change its key."""
+        try:
+            return await super().ask(row, most_tokens, reusable=reusable)
+        except Refused as refusal:
+            if refusal.kind != "too_long" or not self._recipe.shots:
+                raise
+            return await super().ask(replace(row, shots=bare_shots(self._recipe)), most_tokens, reusable=reusable)
+
+
+def bare_shots(recipe: TextRecipe) -> tuple[tuple[str, str], ...]:
+    return tuple((as_text(given), answer) for given, answer in recipe.options.get("examples") or ())
+
+
+class _PartAnswerer(_SummaryAnswerer):
     def __init__(self, recipe: PartRecipe, transport: Transport) -> None:
         super().__init__(recipe, transport)
         self._part = recipe

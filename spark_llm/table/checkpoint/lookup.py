@@ -14,6 +14,7 @@ from spark_llm.errors import RowError, leaving_task
 from spark_llm.rows.conditions import Conditions
 from spark_llm.rows.recipe import Recipe
 from spark_llm.rows.typed.structured import OutputSchema
+from spark_llm.table import corrections
 from spark_llm.table.columns import IDENTITY, RECORD, value_as_json
 from spark_llm.transport.messages import ServerInfo
 
@@ -47,7 +48,9 @@ def best_records(wanted: DataFrame, stored: DataFrame, recipe: Recipe, info: Ser
     """
     if recipe.schema and (recipe.schema.pickled_model or recipe.result.has_timestamps):
         stored = stored.mapInArrow(partial(_parsed_again, recipe.schema), stored.schema)
-    stored = stored.where(is_valid(recipe, info)).withColumnRenamed("max_tokens", "stored_limit")
+    stored = corrections.usable(stored.where(is_valid(recipe, info)), recipe).withColumnRenamed(
+        "max_tokens", "stored_limit"
+    )
     serves = "stored_limit = max_tokens"
     # Sampled rows that differ only in max_tokens must not share an answer.
     if recipe.is_greedy or "max_tokens" not in recipe.per_row:

@@ -174,7 +174,7 @@ def _shape_of(kind: types.DataType, path: str) -> Shape:
 
 
 def _to_json(kind: types.DataType, *, strict: bool, nullable: bool = False) -> Json:
-    """DDL makes every field nullable, so the model is asked for values, and a null is merely accepted."""
+    """`strict` is for the grammar. There a field may be null unless it is NOT NULL, and an element may not."""
     node: Json
     if isinstance(kind, types.StructType):
         properties = {}
@@ -183,9 +183,12 @@ def _to_json(kind: types.DataType, *, strict: bool, nullable: bool = False) -> J
             properties[field.name] = {**_to_json(field.dataType, strict=strict, nullable=field.nullable), **described}
         node = {"type": "object", "properties": properties, "required": kind.names, "additionalProperties": not strict}
     elif isinstance(kind, types.ArrayType):
-        node = {"type": "array", "items": _to_json(kind.elementType, strict=strict, nullable=kind.containsNull)}
+        node = {
+            "type": "array",
+            "items": _to_json(kind.elementType, strict=strict, nullable=kind.containsNull and not strict),
+        }
     elif isinstance(kind, types.MapType):
-        values = _to_json(kind.valueType, strict=strict, nullable=kind.valueContainsNull)
+        values = _to_json(kind.valueType, strict=strict, nullable=kind.valueContainsNull and not strict)
         node = {"type": "object", "additionalProperties": values}
     elif isinstance(kind, types.DecimalType):
         node = {"type": "number" if kind.scale else "integer"}
@@ -193,7 +196,9 @@ def _to_json(kind: types.DataType, *, strict: bool, nullable: bool = False) -> J
         node = dict(_SIMPLE[kind.typeName()][1])
         if strict and (bits := INTEGER_BITS.get(kind.typeName(), 64)) < 64:
             node.update(minimum=-(1 << bits - 1), maximum=(1 << bits - 1) - 1)
-    return {**node, "type": [node["type"], "null"]} if nullable and not strict else node
+    if nullable and strict:  # older grammars pass over the keywords beside a list of types
+        return {"anyOf": [node, {"type": "null"}]}
+    return {**node, "type": [node["type"], "null"]} if nullable else node
 
 
 def _inlined(node: Any, document: Json, within: tuple[str, ...], steps: Iterator[int]) -> Any:

@@ -61,6 +61,7 @@ class Config:
     mark_formulas: bool = _setting(
         bool, "In CSV, put ' before text that a spreadsheet would run. Default: on.", default=True
     )
+    calibrate_on: str | None = _setting(str, "Rows like INPUT's, with the right answer in a column `label`.", "PATH")
     flatten: bool = _setting(bool, "Write the fields of --schema as columns.")
     command: list[str] = _server_setting(
         list, "What stands in for `vllm serve`, such as 'python -m spark_llm.testing'.", "WORDS"

@@ -12,6 +12,8 @@ from pyspark.sql import functions as F
 
 from spark_llm.cli import batch, output_checks, reading
 from spark_llm.cli.config import FLAGS, Config
+from spark_llm.cli.csv_records import loosely
+from spark_llm.operators.labelling import Labelling
 from spark_llm.cli.messages import with_flags
 from spark_llm.cli.own_checkpoint import own_checkpoint
 from spark_llm.cli.places import Place
@@ -49,9 +51,19 @@ def run_job(task: Task, config: Config) -> None:
     if given.file:
         _fitted(task, list(given.file.kinds), source)
 
+    labelled = None
+    if config.calibrate_on:
+        labelled = reading.Input(Place.of(config.calibrate_on), Config(encoding=config.encoding), template)
+
     needs_catalog = "table" in (source.format, target.format)
-    with open_session(config, needs_catalog=needs_catalog, output=target) as spark, given.opened(spark) as df:
+    with (
+        open_session(config, needs_catalog=needs_catalog, output=target) as spark,
+        given.opened(spark) as df,
+        labelled.opened(spark) if labelled else nullcontext() as labelled_rows,
+    ):
         task = _fitted(task, df.drop(POSITION, AS_TYPED).columns, source)
+        if labelled_rows is not None and isinstance(task, Labelling):
+            task = replace(task, calibrate=_spelt_like(labelled_rows, [*df.columns, "label"]))
         rows, recipes = task.prepared(df, Defaults(Thinking.from_name(config.model or ""), spark))
         flattened = _flattened_fields(task, recipes, df.columns) if config.flatten else []
         output_checks.check_with_spark(spark, target, source, config.overwrite)
@@ -96,6 +108,11 @@ def _fitted(task: Task, columns: list[str], source: Place) -> Task:
     if "images" in task.options:
         changes["options"] = {**task.options, "images": [f"`{name}`" for name in fitted(task.options["images"])]}
     return replace(task, **changes)
+
+
+def _spelt_like(df: DataFrame, names: list[str]) -> DataFrame:
+    spellings = {loosely(name): name for name in names}
+    return df.toDF(*(spellings.get(loosely(column), column) for column in df.columns))
 
 
 def _flattened_fields(task: Task, recipes: Mapping[str, Recipe], columns: list[str]) -> list[str]:

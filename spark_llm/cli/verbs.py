@@ -33,6 +33,8 @@ def flags_of(kind: type[Task]) -> dict[str, Flag]:
     shared = [*_OF_EVERY_VERB, *(_OF_TABLES if "prompt" in own else ()), *kind.option_names]
     if "schema" in kind.option_names:
         shared.append("flatten")
+    if "calibrate" in own:
+        shared.append("calibrate_on")
     return {**own, **{name: FLAGS[name] for name in shared}}
 
 

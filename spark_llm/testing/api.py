@@ -7,6 +7,7 @@ import array
 import asyncio
 import base64
 import json
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,7 +48,7 @@ class Api:
         self._front = front
         self._names = names
         self._words: dict[int, str] = {}
-        self._labels: dict[str, str] = json.loads(options.sim_labels.read_text()) if options.sim_labels else {}
+        self._labels: Json = json.loads(options.sim_labels.read_text()) if options.sim_labels else {}
         self._context: int = options.max_model_len
         self._has_chat_template = options.sim_kind != "base"
         self._has_reasoning_parser = bool(options.reasoning_parser)
@@ -166,9 +167,10 @@ class Api:
             if body.get("logprobs"):
                 prompt.words = ids  # so that later steps, which send ids, find it in the prefix cache
                 known = next((self._labels[line] for line in prompt.text.split("\n\n") if line in self._labels), "")
-                (right,) = model.token_ids([known])
+                shares = known if isinstance(known, dict) else {known: 0.99}
+                given = dict(zip(model.token_ids(list(shares)), map(math.log, shares.values()), strict=True))
                 asked = body.get("logprob_token_ids") or body.get("allowed_token_ids") or [0]
-                scores = {one: -0.01 if one == right else model.log_probability(ids, one) for one in asked}
+                scores = {one: given.get(one, model.log_probability(ids, one)) for one in asked}
                 offset = 20 if self._gives_logits else 0
                 choice["logprobs"] = {"top_logprobs": [{f"token_id:{one}": scores[one] + offset for one in asked}]}
         return choice, tokens

@@ -92,7 +92,8 @@ def test_the_promise_holds_with_fewer_calls_and_a_resume_pays_for_nothing(spark,
 def test_a_rare_label_that_is_lost_is_named_and_embeddings_can_find_it(spark, llm, caplog):
     df = frame(spark, FAINT)
     llm.classify(df, "{text}", ["food", "odd", "spare"], agreement=0.85)
-    assert ("the model calls 'odd'" in caplog.text, "these labels: spare." in caplog.text) == (True, True)
+    assert "the model calls 'odd'" in caplog.text
+    assert ", spare 0." in caplog.text
     assert "With confidence 0.95, at least 85% of the rows" in caplog.text
     df = df.withColumn(
         "vector", F.when(F.col("text") != "7 faint", F.array((F.col("truth") == "odd").cast("int"), F.lit(1)))

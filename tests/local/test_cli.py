@@ -268,3 +268,11 @@ def test_a_command_that_fails_goes_on_from_a_checkpoint_of_its_own(cli, url, tmp
     assert control(url)["requests"] < 15
     assert len(cells(tmp_path / "out.csv")) == 40
     assert sorted(path.name for path in tmp_path.iterdir()) == ["in.csv", "out.csv"]
+
+
+def test_filter_takes_labelled_rows_and_gives_probabilities(cli):
+    Path("in.csv").write_text("Some Text\ntwo\nthree\n")
+    Path("right.csv").write_text("some_text;LABEL\n" + "two;no\nthree;TRUE\n" * 5)
+    cli("filter in.csv out.csv --prompt '{some text}' --calibrate-on right.csv --probability p --threshold 0")
+    rows = list(csv.DictReader(io.StringIO(Path("out.csv").read_text("utf-8-sig"))))
+    assert [(row["Some Text"], float(row["p"]) > 0.5) for row in rows] == [("two", False), ("three", True)]

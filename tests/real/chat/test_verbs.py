@@ -29,14 +29,6 @@ def test_classify_agrees_with_the_models_own_labels(spark, llm):
     assert sum(row.decided_by == "classifier" for row in cheap) > 30
 
 
-def test_filter_keeps_the_rows_that_get_a_yes_and_drops_the_others(spark, llm):
-    said = [("Yes, I do.", "Yes"), ("No, I do not.", "No"), ("No, never.", "No"), ("Yes, always.", "Yes")]
-    examples = [(f"Copy the first word of: {text}", word) for text, word in said]
-    df = prompts(spark, ["Yes, I can.", "No, I cannot.", "Yes, please.", "No, thanks."])
-    kept = llm.filter(df, "Copy the first word of: {prompt}", examples=examples)
-    assert sorted(row.id for row in kept.collect()) == [0, 2]
-
-
 def test_summarize_a_group_that_is_longer_than_the_context(spark, llm):
     texts = [f"Review {number}: the battery is bad, and the battery died in a day." for number in range(40)]
     before = llm.stats().rows

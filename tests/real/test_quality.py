@@ -1,0 +1,56 @@
+"""A few rows of the benchmark `quality`, on a model that is good enough to show a difference."""
+
+import pytest
+
+from benchmarks.field_tasks import TASKS
+from spark_llm import ServerManager
+from tests.support import QUALITY_MODEL, ROOT, of, prompts, spark_session
+
+INVOICES = TASKS["invoices"]
+
+
+@pytest.fixture(scope="module")
+def spark():
+    with spark_session("local[2]", {"spark.sql.shuffle.partitions": "2"}) as session:
+        yield session
+
+
+@pytest.fixture(scope="module")
+def llm(spark):
+    with ServerManager(spark, QUALITY_MODEL, engine_args={"block_size": 32, "max_model_len": 1024}) as manager:
+        yield manager
+
+
+@pytest.fixture(scope="module")
+def reviews(spark):
+    return spark.read.json(str(ROOT / "examples/reviews.jsonl"))
+
+
+def test_fields_that_are_stated_are_found_and_with_examples_the_others_are_null(spark, llm):
+    texts, wanted = zip(*INVOICES.rows(4), strict=True)
+    df = prompts(spark, texts).withColumnRenamed("prompt", "text")
+    found = of(llm.generate(df, INVOICES.template, schema=INVOICES.model))
+    missed = [
+        name
+        for one, fields in zip(found, wanted, strict=True)
+        for name in fields
+        if fields[name] not in (None, one[name])
+    ]
+    assert missed == []
+    found = of(llm.generate(df, INVOICES.template, schema=INVOICES.ddl, examples=INVOICES.rows(4, seed=1)))
+    assert [one.vendor for one in found] == [fields["vendor"] for fields in wanted]
+    assert found[0].po_number is None
+
+
+def test_a_calibrated_filter_drops_the_rows_that_it_should(llm, reviews):
+    labelled = reviews.where("id > 10").selectExpr("review", "sentiment = 'positive' as label")
+    question = 'Review: "{review}"\n\nIs the customer happy with the product?'
+    kept = llm.filter(reviews.where("id <= 10"), question, calibrate=labelled).collect()
+    assert sum(row.sentiment == "positive" for row in kept) >= 4
+    assert sum(row.sentiment == "negative" for row in kept) <= 1
+
+
+def test_classify_with_examples_uses_both_labels(llm, reviews):
+    examples = [("It broke within a week.", "negative"), ("Works perfectly, thank you.", "positive")]
+    done = llm.classify(reviews, "{review}", ["positive", "negative"], examples=examples)
+    assert done.where("label = sentiment").count() >= 17

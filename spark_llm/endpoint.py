@@ -8,10 +8,10 @@ from types import TracebackType
 from urllib.parse import parse_qsl, urlsplit
 
 from spark_llm.driver.backends import EndpointBackend
-from spark_llm.driver.connectors import EndpointConnector
 from spark_llm.errors import ConfigError
 from spark_llm.transport.messages import Address
 from spark_llm.verbs import Verbs
+from spark_llm.worker.connectors import EndpointConnector
 
 _CONCURRENCY_A_URL = 384
 

@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, Any
 from spark_llm.checks.conf_checks import check_conf
 from spark_llm.checks.report import CheckReport
 from spark_llm.checks.spark_conf import ClusterSettings
+from spark_llm.cluster.executors import read_settings
+from spark_llm.control import listener
 from spark_llm.display import counted, duration, html_table
-from spark_llm.driver import listener
 from spark_llm.driver.backends import ManagedBackend
-from spark_llm.driver.executors import read_settings
 from spark_llm.driver.fleet import Fleet
 from spark_llm.driver.preflight import CHECK_NAMES, preflight
 from spark_llm.errors import ConfigError, ServerStartError, SparkLLMError, check_seconds, did_you_mean, first_line

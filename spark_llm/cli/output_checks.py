@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 from pyspark.sql import SparkSession
 
 from spark_llm.cli.places import FORMATS, KINDS, Place, missing_package
-from spark_llm.driver.executors import read_layout, read_settings
+from spark_llm.cluster.executors import read_layout, read_settings
 from spark_llm.errors import ConfigError, first_line
 from spark_llm.table.file_system import files_under, is_shared, remove, resolved
 

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pyspark.sql import SparkSession
 
 from spark_llm.cli.places import Place
-from spark_llm.driver.executors import read_layout, read_settings
+from spark_llm.cluster.executors import read_layout, read_settings
 from spark_llm.errors import SparkLLMError, first_line
 from spark_llm.log import logger
 from spark_llm.table import file_system

@@ -20,7 +20,7 @@ from spark_llm.cli.csv_records import loosely
 from spark_llm.cli.folders import read_folder
 from spark_llm.cli.places import KINDS, TABLE_LOGS, Place, missing_package
 from spark_llm.cli.record_files import POSITION, RecordFile, Rules, check_columns
-from spark_llm.driver.executors import read_settings
+from spark_llm.cluster.executors import read_settings
 from spark_llm.errors import ConfigError, did_you_mean, first_line
 from spark_llm.rows.template import Template
 from spark_llm.table import executor_copies, plan

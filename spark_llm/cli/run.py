@@ -13,7 +13,6 @@ from pyspark.sql import functions as F
 from spark_llm.cli import batch, output_checks, reading
 from spark_llm.cli.config import FLAGS, Config
 from spark_llm.cli.csv_records import loosely
-from spark_llm.operators.labelling import Labelling
 from spark_llm.cli.messages import with_flags
 from spark_llm.cli.own_checkpoint import own_checkpoint
 from spark_llm.cli.places import Place
@@ -26,6 +25,7 @@ from spark_llm.engine.markers import Markers
 from spark_llm.engine.thinking import Thinking
 from spark_llm.errors import ConfigError, InferenceError, RowError
 from spark_llm.log import logger
+from spark_llm.operators.labelling import Labelling
 from spark_llm.operators.task import Task, call_settings
 from spark_llm.rows.recipe import Recipe
 from spark_llm.rows.template import Template

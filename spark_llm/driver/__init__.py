@@ -1,4 +1,1 @@
-"""The driver's dealings with the cluster: starting and stopping servers, small jobs, heartbeats, counts and progress.
-
-Runs on the driver, but for `tasks` and `connectors`, which it sends to Spark's Python workers.
-"""
+"""What the driver keeps for a manager or an endpoint: its servers' checks and start, counts and progress."""

@@ -11,9 +11,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
-from spark_llm.driver import listener
-from spark_llm.driver.connectors import Connector, EndpointConnector, SupervisorConnector
-from spark_llm.driver.executors import read_layout, read_settings
+from spark_llm.cluster.executors import read_layout, read_settings
+from spark_llm.control import listener
 from spark_llm.driver.fleet import Fleet
 from spark_llm.driver.monitor import Monitor
 from spark_llm.engine.identity import thinking_of
@@ -24,6 +23,7 @@ from spark_llm.host.facts import ModelFacts
 from spark_llm.host.model_files import describe_config
 from spark_llm.host.spec import Lease, ServerSpec
 from spark_llm.transport.messages import ServerInfo
+from spark_llm.worker.connectors import Connector, EndpointConnector, SupervisorConnector
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession

@@ -12,8 +12,9 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from spark_llm.checks.spark_conf import ClusterSettings
-from spark_llm.driver import jobs, listener, spark_internals, tasks
-from spark_llm.driver.executors import Layout, read_layout
+from spark_llm.cluster import jobs, spark_internals
+from spark_llm.cluster.executors import Layout, read_layout
+from spark_llm.control import listener
 from spark_llm.driver.monitor import Monitor
 from spark_llm.driver.preflight import Preflight
 from spark_llm.engine import sizing
@@ -23,6 +24,7 @@ from spark_llm.host.spec import Lease
 from spark_llm.log import logger
 from spark_llm.supervisor.protocol import Inquire
 from spark_llm.transport.driver_link import ServerStatus
+from spark_llm.worker import tasks
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession

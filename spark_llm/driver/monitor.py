@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from spark_llm.cluster.executors import stage_size
+from spark_llm.cluster.spark_internals import running_plan
+from spark_llm.control.heartbeats import Heartbeats
 from spark_llm.driver.error_rates import ErrorRates
-from spark_llm.driver.executors import stage_size
-from spark_llm.driver.heartbeats import Heartbeats
 from spark_llm.driver.progress import Progress
 from spark_llm.driver.query_answers import QueryAnswers
 from spark_llm.driver.quota import Quota
-from spark_llm.driver.spark_internals import running_plan
 from spark_llm.log import logger
 from spark_llm.stats import Counts, Stats
 from spark_llm.transport.driver_link import Exchange, Heartbeat, Instructions, Message, QuotaRequest, TaskEnd

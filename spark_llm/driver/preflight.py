@@ -12,10 +12,11 @@ from spark_llm._version import __version__
 from spark_llm.checks import conf_checks, host_checks
 from spark_llm.checks.report import CheckReport, Finding
 from spark_llm.checks.spark_conf import ClusterSettings
-from spark_llm.driver import jobs, tasks
-from spark_llm.driver.executors import Layout, read_layout
+from spark_llm.cluster import jobs
+from spark_llm.cluster.executors import Layout, read_layout
 from spark_llm.host.spec import Lease
 from spark_llm.log import logger
+from spark_llm.worker import tasks
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import time
 
-from spark_llm.driver.server_registry import SILENCE
+from spark_llm.control.server_registry import SILENCE
 from spark_llm.transport.driver_link import Grant, QuotaRequest
 
 

@@ -12,10 +12,9 @@ from typing import Any
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
+from spark_llm.cluster import jobs
 from spark_llm.display import Table, duration
-from spark_llm.driver import jobs
 from spark_llm.driver.backends import Backend
-from spark_llm.driver.connectors import Connector
 from spark_llm.errors import ConfigError, leaving_task
 from spark_llm.operators.catalog import TASKS
 from spark_llm.operators.task import Task, call_settings, check_frame
@@ -25,6 +24,7 @@ from spark_llm.table import plan
 from spark_llm.table.runner import Requests, Runner
 from spark_llm.table.worker import trial
 from spark_llm.transport.messages import EMBEDDINGS
+from spark_llm.worker.connectors import Connector
 
 _COUNTED = 1000
 _SAMPLE_BYTES = 128 << 20

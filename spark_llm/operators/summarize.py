@@ -13,9 +13,8 @@ from typing import Any
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
-from spark_llm.driver import jobs
+from spark_llm.cluster import jobs
 from spark_llm.driver.backends import Defaults
-from spark_llm.driver.connectors import Connector
 from spark_llm.errors import ROW_ERROR_KINDS, ConfigError, InferenceError, leaving_task
 from spark_llm.operators.task import (
     Priced,
@@ -42,6 +41,7 @@ from spark_llm.table import chunks, columns, groups, inputs, plan, session_setti
 from spark_llm.table.fixed_texts import refuse_fields_in
 from spark_llm.table.outcome import Outcome, Result
 from spark_llm.table.runner import Checksum, Runner, Tally
+from spark_llm.worker.connectors import Connector
 
 Columns = Column | str | Sequence[Column | str] | None
 

@@ -16,10 +16,9 @@ from pyspark.sql import Column, types
 from pyspark.sql import functions as F
 from pyspark.sql.pandas.functions import pandas_udf
 
-from spark_llm.driver import spark_internals
+from spark_llm.cluster import spark_internals
+from spark_llm.cluster.executors import read_settings
 from spark_llm.driver.backends import Backend, Defaults
-from spark_llm.driver.connectors import Connector, SupervisorConnector
-from spark_llm.driver.executors import read_settings
 from spark_llm.errors import ConfigError, as_raised_in_task, did_you_mean, leaving_task
 from spark_llm.operators.text_recipes import check_together, parse_template, text_recipe
 from spark_llm.rows.answering import Answering
@@ -32,6 +31,7 @@ from spark_llm.table.columns import column_type, column_values
 from spark_llm.table.fixed_texts import not_a_template, refuse_fields_in
 from spark_llm.table.worker.partition import answer_batches, within_error_rate
 from spark_llm.table.worker.replay import Replay
+from spark_llm.worker.connectors import Connector, SupervisorConnector
 
 _TIME_ZONE = "spark.sql.session.timeZone"
 

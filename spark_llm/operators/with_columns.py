@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from pyspark.sql import DataFrame
 
 from spark_llm.driver.backends import Defaults
-from spark_llm.driver.connectors import Connector
 from spark_llm.errors import ConfigError
 from spark_llm.operators.task import (
     Task,
 )
 from spark_llm.operators.udf import LLMFunction
 from spark_llm.rows.recipe import Recipe
+from spark_llm.worker.connectors import Connector
 
 _EXAMPLE = "{'summary': llm.udf('{doc}\\nSummarise.')}"
 

@@ -28,6 +28,7 @@ from spark_llm.host.run_folder import RunFolder
 from spark_llm.host.spec import Lease
 from spark_llm.stats import Counts
 from spark_llm.supervisor import process_tree
+from spark_llm.supervisor.keeper import Replica
 from spark_llm.supervisor.protocol import (
     Failed,
     Hello,
@@ -40,7 +41,6 @@ from spark_llm.supervisor.protocol import (
     Send,
     Status,
 )
-from spark_llm.supervisor.replica import Replica
 from spark_llm.transport.cache import ReplyCache
 from spark_llm.transport.driver_link import Heartbeat, Instructions, LeaseQuery, ServerStatus
 from spark_llm.transport.messages import Sender

@@ -10,12 +10,12 @@ import pandas as pd
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
-from spark_llm.driver.connectors import Connector
 from spark_llm.errors import leaving_task
 from spark_llm.rows.answerer import Answerer
 from spark_llm.rows.text.packing import pack
 from spark_llm.table import inputs
 from spark_llm.table.worker.ordered_map import Handler, OrderedMap
+from spark_llm.worker.connectors import Connector
 
 # Spark cuts a group into segments by their bytes, and a task packs a segment by its tokens. No group that fits
 # the context has this many bytes for each token.

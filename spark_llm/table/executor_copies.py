@@ -11,7 +11,7 @@ from pyspark import StorageLevel
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
-from spark_llm.driver.spark_internals import is_connect, leave_to_server_at_exit, persist_rows
+from spark_llm.cluster.spark_internals import is_connect, leave_to_server_at_exit, persist_rows
 
 
 @contextmanager

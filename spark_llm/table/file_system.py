@@ -10,8 +10,8 @@ from urllib.parse import unquote
 
 from pyspark.sql import SparkSession
 
-from spark_llm.driver import spark_internals
-from spark_llm.driver.spark_internals import delete, is_connect
+from spark_llm.cluster import spark_internals
+from spark_llm.cluster.spark_internals import delete, is_connect
 
 
 def files_under(spark: SparkSession, path: str) -> list[str] | None:

@@ -13,8 +13,8 @@ from typing import Any
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 
+from spark_llm.cluster import jobs
 from spark_llm.display import counted, duration
-from spark_llm.driver import jobs
 from spark_llm.driver.backends import Backend
 from spark_llm.errors import ConfigError, SparkLLMError, as_raised_in_task, unwrap
 from spark_llm.log import logger

@@ -18,8 +18,8 @@ from typing import Any
 
 from pyspark.sql import DataFrame
 
+from spark_llm.cluster.jobs import Background
 from spark_llm.driver.backends import Capacity, Deployment
-from spark_llm.driver.jobs import Background
 from spark_llm.driver.monitor import Monitor
 from spark_llm.errors import ERRORS_BY_NAME, SparkLLMError
 from spark_llm.rows.conditions import Conditions

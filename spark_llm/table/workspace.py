@@ -8,9 +8,9 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pyspark import StorageLevel
 from pyspark.sql import DataFrame, Row, SparkSession
 
-from spark_llm.driver import spark_internals
-from spark_llm.driver.executors import read_settings
-from spark_llm.driver.spark_internals import is_connect
+from spark_llm.cluster import spark_internals
+from spark_llm.cluster.executors import read_settings
+from spark_llm.cluster.spark_internals import is_connect
 from spark_llm.errors import ConfigError
 from spark_llm.table import executor_copies, session_settings
 

@@ -12,7 +12,6 @@ import pytest
 
 from spark_llm.checks import host_checks
 from spark_llm.checks.spark_conf import ClusterSettings
-from spark_llm.driver.connectors import EndpointConnector
 from spark_llm.engine.launch import Place, plan_launch
 from spark_llm.engine.versions import NEWEST
 from spark_llm.host.facts import probe_engine
@@ -20,6 +19,7 @@ from spark_llm.host.spec import ServerSpec
 from spark_llm.rows.pooling import ScoreRecipe, VectorRecipe
 from spark_llm.transport.http import Connection
 from spark_llm.transport.messages import Address
+from spark_llm.worker.connectors import EndpointConnector
 from tests.support import ROOT, simulated_endpoint
 from tests.unit.answering import recipe_for
 from tests.unit.engine.test_launch import GPT_OSS, H100, QWEN_3, R1

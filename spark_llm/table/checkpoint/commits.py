@@ -6,8 +6,8 @@ from contextlib import suppress
 
 from pyspark.sql import DataFrame
 
-from spark_llm.driver import spark_internals
-from spark_llm.driver.spark_internals import is_connect
+from spark_llm.cluster import spark_internals
+from spark_llm.cluster.spark_internals import is_connect
 from spark_llm.table.checkpoint.folder import WEEK, Folder, new_name, stamp
 from spark_llm.table.columns import RECORD, ddl
 

@@ -12,9 +12,8 @@ from typing import Any
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 
-from spark_llm.driver import jobs
+from spark_llm.cluster import jobs
 from spark_llm.driver.backends import Deployment
-from spark_llm.driver.connectors import SupervisorConnector
 from spark_llm.engine.identity import options_that_count, profile
 from spark_llm.host.environment import inherited_environment
 from spark_llm.host.facts import probe_model
@@ -25,6 +24,7 @@ from spark_llm.rows.recipe import Recipe
 from spark_llm.rows.text.generation import TextRecipe
 from spark_llm.table import inputs
 from spark_llm.table.plan import RowValues
+from spark_llm.worker.connectors import SupervisorConnector
 
 _SAMPLE = 1 << 20
 _ENGINE_OPTIONS = (

@@ -10,7 +10,6 @@ from typing import Any, Protocol
 
 from pyspark import TaskContext
 
-from spark_llm.driver.connectors import Connector
 from spark_llm.errors import leaving_task, without_quotation
 from spark_llm.rows.answer import Answer
 from spark_llm.stats import ErrorRate
@@ -18,6 +17,7 @@ from spark_llm.table import inputs
 from spark_llm.table.worker.ordered_map import Handler, OrderedMap
 from spark_llm.transport.driver_link import TaskEnd
 from spark_llm.transport.messages import Transport
+from spark_llm.worker.connectors import Connector
 
 _REPORT_DELAY = 0.25
 UNANSWERED = Answer()

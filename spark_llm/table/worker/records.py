@@ -8,7 +8,6 @@ from typing import Any
 
 import pandas as pd
 
-from spark_llm.driver.connectors import Connector
 from spark_llm.errors import SparkLLMError, without_footer
 from spark_llm.rows.answer import Answer
 from spark_llm.rows.answering import Answering, MixedAnswering
@@ -18,6 +17,7 @@ from spark_llm.stats import CALL_FAILED
 from spark_llm.table import columns, inputs
 from spark_llm.table.worker.partition import UNANSWERED, AnswersRows, answer_batches
 from spark_llm.transport.messages import Transport
+from spark_llm.worker.connectors import Connector
 
 FAILURE = -1
 """The `part` of a record that holds the error which ended its task."""

@@ -10,13 +10,13 @@ from typing import Any
 
 import pandas as pd
 
-from spark_llm.driver.connectors import Connector
 from spark_llm.errors import RowError, leaving_task
 from spark_llm.rows.answer import Answer
 from spark_llm.rows.answerer import Answerer
 from spark_llm.rows.recipe import Recipe
 from spark_llm.rows.text.generation import TextRecipe
 from spark_llm.table import inputs
+from spark_llm.worker.connectors import Connector
 
 SCHEMA = (
     "prompt_tokens double, shared_tokens double, too_long double, skipped double, completion_tokens double, "

@@ -8,8 +8,8 @@ from spark_llm.checks.conf_checks import check_conf
 from spark_llm.checks.host_checks import check_hosts, check_versions
 from spark_llm.checks.report import CheckReport
 from spark_llm.checks.spark_conf import ClusterSettings
+from spark_llm.cluster.executors import Layout
 from spark_llm.driver import preflight
-from spark_llm.driver.executors import Layout
 from spark_llm.engine import sizing
 from spark_llm.host.run_folder import Claim
 from spark_llm.host.spec import ServerSpec

@@ -9,7 +9,8 @@ import pytest
 from spark_llm import InferenceError
 from spark_llm.checks.report import CheckReport, Finding
 from spark_llm.checks.spark_conf import ClusterSettings
-from spark_llm.driver import listener, progress
+from spark_llm.control import listener
+from spark_llm.driver import progress
 from spark_llm.driver.backends import Capacity
 from spark_llm.driver.error_rates import ErrorRates
 from spark_llm.driver.quota import Quota

@@ -12,7 +12,6 @@ from contextlib import suppress
 import httpx
 
 from spark_llm.engine import identity, server_probe
-from spark_llm.engine.batching import Batcher
 from spark_llm.engine.diagnosis import diagnose, explain
 from spark_llm.engine.launch import Place, cache_root, listens_on_port, plan_launch
 from spark_llm.errors import ConfigError, ServerLostError, ServerStartError, SparkLLMError
@@ -23,6 +22,7 @@ from spark_llm.host.ports import Reservations
 from spark_llm.host.run_folder import Claim, RunFolder
 from spark_llm.host.spec import Lease
 from spark_llm.supervisor import process_tree
+from spark_llm.supervisor.batching import Batcher
 from spark_llm.supervisor.engine_log import EngineLog
 from spark_llm.supervisor.engine_process import EngineFailure, EngineProcess
 from spark_llm.supervisor.stall_detector import StallDetector

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Collection
 
-from spark_llm.driver.server_registry import Entry, Registry
+from spark_llm.control.server_registry import Entry, Registry
 from spark_llm.stats import Counts
 from spark_llm.transport.driver_link import Instructions, ServerStatus
 

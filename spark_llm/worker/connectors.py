@@ -13,13 +13,13 @@ from functools import partial
 
 import httpx
 
-from spark_llm.driver import tasks
 from spark_llm.engine import server_probe
 from spark_llm.errors import ConfigError, leaving_task
 from spark_llm.host.spec import Lease
 from spark_llm.supervisor.client import SupervisorClient, ensure
 from spark_llm.transport.driver_link import DriverLink
 from spark_llm.transport.messages import Address, Sender, ServerInfo, Transport
+from spark_llm.worker import tasks
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ class EndpointConnector:
 
     @asynccontextmanager
     async def open(self, call: str = "") -> AsyncIterator[Transport]:
-        from spark_llm.driver.endpoint_transport import EndpointTransport
+        from spark_llm.worker.endpoint_transport import EndpointTransport
 
         may_differ = bool(self.weights)
         describe = partial(server_probe.wait_for_description, self.addresses, self.model, may_differ=may_differ)

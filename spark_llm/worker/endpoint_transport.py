@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 
-from spark_llm.engine.batching import Batcher
 from spark_llm.engine.server_probe import serves_same_weights, trivial_request
 from spark_llm.errors import call_ended
 from spark_llm.stats import Counts
+from spark_llm.supervisor.batching import Batcher
 from spark_llm.transport.balancer import Balancer
 from spark_llm.transport.driver_link import DriverLink, Grant, QuotaRequest
 from spark_llm.transport.http import Attempt

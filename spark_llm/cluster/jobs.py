@@ -13,9 +13,9 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from spark_llm.checks.spark_conf import ClusterSettings
-from spark_llm.driver import spark_internals
-from spark_llm.driver.executors import Layout
-from spark_llm.driver.spark_internals import is_connect
+from spark_llm.cluster import spark_internals
+from spark_llm.cluster.executors import Layout
+from spark_llm.cluster.spark_internals import is_connect
 from spark_llm.errors import ConfigError, SparkLLMError, unwrapping, without_footer
 
 if TYPE_CHECKING:

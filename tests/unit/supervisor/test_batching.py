@@ -48,7 +48,7 @@ def test_a_frame_that_the_server_contradicts_is_not_used(url, monkeypatch):
     async def wrong(*arguments):
         return chat_frame.Frame("<user> ", "")
 
-    monkeypatch.setattr("spark_llm.engine.batching.find_frame", wrong)
+    monkeypatch.setattr("spark_llm.supervisor.batching.find_frame", wrong)
     found, seen = ask(url, ROWS)
     assert ([one.value for one in found], seen["http_requests"]) == (ROWS, 1 + len(ROWS))
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from spark_llm.checks.spark_conf import KEYS, ClusterSettings
-from spark_llm.driver import spark_internals
-from spark_llm.driver.spark_internals import is_connect
+from spark_llm.cluster import spark_internals
+from spark_llm.cluster.spark_internals import is_connect
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession

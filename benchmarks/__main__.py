@@ -4,7 +4,20 @@ import os
 import subprocess
 import sys
 
-from benchmarks import banking77, calls, cascades, chaos, front_end, generate, harness, limits, quality, tasks, udf
+from benchmarks import (
+    banking77,
+    calls,
+    cascades,
+    chaos,
+    front_end,
+    generate,
+    harness,
+    limits,
+    quality,
+    servers,
+    tasks,
+    udf,
+)
 
 BENCHMARKS = {
     benchmark.__name__: benchmark
@@ -20,7 +33,7 @@ BENCHMARKS = {
         ),
         *(tasks.labels, tasks.embeddings, tasks.diagnosis, chaos.chaos, chaos.chaos_generate),
         *(chaos.chaos_verbs, calls.spark_jobs, calls.slow_answers, calls.many_calls),
-        quality.quality,
+        *(quality.quality, servers.groups, servers.bad_card),
         *(cascades.calls_avoided, cascades.million_rows),
         *(limits.large_rows, limits.large_file, limits.history, limits.supervisor_memory, limits.refused_rows),
     )

@@ -14,12 +14,6 @@ from tests.support import TWO_EXECUTORS, executors, numbered, simulated, spark_s
 from tests.verbs import VERBS, numbered_table
 
 SEED = 7
-# A lost executor fails its tasks, and the master gives up on an application that loses ten in a row.
-CONF = {
-    "spark.task.maxFailures": "20",
-    "spark.deploy.maxExecutorRetries": "-1",
-    "spark.stage.maxConsecutiveAttempts": "20",
-}
 
 
 @contextmanager
@@ -57,7 +51,7 @@ def misplaced(rows, count):
 
 def chaos():
     count, kinds = 200_000, ["server", "server", "supervisor", "server", "executor"]
-    with spark_session(TWO_EXECUTORS, CONF) as spark, simulated(spark, "chaos-model") as llm:  # noqa: SIM117
+    with spark_session(TWO_EXECUTORS) as spark, simulated(spark, "chaos-model") as llm:  # noqa: SIM117
         with killing(random.Random(SEED), kinds, (3, 9)) as kills:
             rows = numbered(spark, count, 40).withColumn("answer", llm.udf(cache=False)("prompt")).collect()
     show("chaos: kinds of process killed", len(kills), at_least=3, note=killed(kills))
@@ -69,7 +63,7 @@ def chaos():
 def chaos_generate():
     """Ten rows to a prompt. One more executor is killed after the call, when the servers have been stopped."""
     count, rng = 40_000, random.Random(SEED)
-    with spark_session(TWO_EXECUTORS, CONF) as spark:
+    with spark_session(TWO_EXECUTORS) as spark:
         df = spark.range(count, numPartitions=4).select(
             "id", F.concat(F.lit("row "), F.col("id") % 4000).alias("prompt")
         )
@@ -99,7 +93,7 @@ def chaos_generate():
 def chaos_verbs():
     """Every verb that runs at once, with a checkpoint, against what the same call gives undisturbed."""
     count, rng = 600, random.Random(SEED)
-    with spark_session(TWO_EXECUTORS, {**CONF, "spark.sql.shuffle.partitions": "4"}) as spark:
+    with spark_session(TWO_EXECUTORS, {"spark.sql.shuffle.partitions": "4"}) as spark:
         df = numbered_table(spark, count, 4, "[sim:delay=1] row ")
         for name, verb in VERBS.items():
             wait_until(lambda: len(executors()) == 2, 60)

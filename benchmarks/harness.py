@@ -27,6 +27,8 @@ def session(master="local[8]"):
 
 @contextmanager
 def simulated_gpu(master="local[8]", speed=1, **options):
+    if master == "local[8]":  # as the preset gives a real server with these cores
+        options["engine_args"] = {"api_server_count": 2, **options.get("engine_args", {})}
     with session(master) as spark, simulated(spark, sim={"speed": speed}, **options) as llm:
         yield spark, llm
 

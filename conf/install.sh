@@ -26,12 +26,12 @@ else
     "$root/spark-llm/bin/pip" install "$wheel"
 fi
 
-# From 0.20 on, vLLM's default build is for CUDA 13, which needs driver 580.
+# From 0.20 on, vLLM's default build is for CUDA 13, which needs driver 580. Both versions are ones that the tests run.
 vllm=${VLLM_REQUIREMENT:-$(metadata vllm-requirement)}
 driver=$(nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | head -n 1 || true)
 if [ -z "$vllm" ] && [[ $driver =~ ^([0-9]+)\. ]] && [ "${BASH_REMATCH[1]}" -lt 580 ]; then
-    vllm='vllm<0.20'
+    vllm=vllm==0.19.1
 fi
 # vLLM pins torch and much else, so it lives apart.
 "$python" -m venv "$root/vllm"
-"$root/vllm/bin/pip" install "${vllm:-vllm}"
+"$root/vllm/bin/pip" install "${vllm:-vllm==0.36.0}"

@@ -18,6 +18,26 @@ def html_table(caption: str, header: Sequence[str], rows: Iterable[Sequence[obje
     return f"<div><b>{escape(caption)}</b><table>{head}<tbody>{body}</tbody></table></div>"
 
 
+def svg_line(title: str, points: Sequence[tuple[float, float]]) -> str:
+    """A chart of values over seconds, from 0 on both axes. Empty for fewer than two points."""
+    if len(points) < 2:
+        return ""
+    end, top = points[-1][0] or 1, max(value for _, value in points)
+    line = " ".join(f"{60 + 400 * at / end:.1f},{100 - 75 * value / (top or 1):.1f}" for at, value in points)
+    labels = [
+        (60, 14, "start", title),
+        (55, 29, "end", f"{top:,.0f}"),
+        (55, 100, "end", "0"),
+        (460, 114, "end", duration(end)),
+    ]
+    texts = "".join(f'<text x="{x}" y="{y}" text-anchor="{side}">{escape(text)}</text>' for x, y, side, text in labels)
+    return (
+        f'<svg role="img" width="470" height="120" font-size="12" fill="currentColor">{texts}'
+        '<path d="M60 25V100H460" fill="none" stroke="gray"/>'
+        f'<polyline points="{line}" fill="none" stroke="#2b7bba" stroke-width="2"/></svg>'
+    )
+
+
 class Table:
     """Prints as one line, and shows as a table in a notebook."""
 

@@ -10,10 +10,12 @@ from urllib.parse import parse_qsl, urlsplit
 from spark_llm.driver.backends import EndpointBackend
 from spark_llm.errors import ConfigError
 from spark_llm.transport.messages import Address
+from spark_llm.transport.routes import OPENAI_ROUTES
 from spark_llm.verbs import Verbs
 from spark_llm.worker.connectors import EndpointConnector
 
 _CONCURRENCY_A_URL = 384
+_ROUTE = re.compile(f"({'|'.join(route.removeprefix('/v1') for route in OPENAI_ROUTES)})$")
 
 
 class Endpoint(Verbs):
@@ -70,7 +72,7 @@ def _address(url: object, key: str | None) -> tuple[Address, str | None]:
     query = dict(parse_qsl(parts.query, keep_blank_values=True)) if is_web else {}
     if not is_web or query.keys() - {"api-version"} or parts.fragment or "@" in parts.netloc:
         raise ConfigError("An endpoint's URL looks like http://host:8000 or https://host/v1. A key goes in api_key=.")
-    path, routes = re.subn(r"/(chat/completions|completions|embeddings)$", "", parts.path.rstrip("/"))
+    path, routes = _ROUTE.subn("", parts.path.rstrip("/"))
     host, version = f"{parts.scheme}://{parts.netloc}", query.get("api-version")
     if azure := re.search(r"/openai/deployments/([^/]+)$", path):
         if not version:

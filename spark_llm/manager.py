@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from spark_llm.checks.conf_checks import check_conf
 from spark_llm.checks.report import CheckReport
 from spark_llm.checks.spark_conf import ClusterSettings
+from spark_llm.cluster import spark_internals
 from spark_llm.cluster.executors import read_settings
 from spark_llm.control import listener
 from spark_llm.display import counted, duration, html_table
@@ -24,7 +25,7 @@ from spark_llm.errors import ConfigError, ServerStartError, SparkLLMError, check
 from spark_llm.host.spec import SECRET_NAME, Lease, ServerSpec
 from spark_llm.log import logger
 from spark_llm.rows.options import OPTIONS
-from spark_llm.transport.driver_link import Instructions
+from spark_llm.transport.driver_link import Instructions, ServerStatus
 from spark_llm.verbs import Verbs
 
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Server:
-    """One executor's server. `state` is starting, ready, idle, failed, lost or stopped."""
+    """One executor's server. `state` is starting, ready, idle, waiting or failed."""
 
     executor: str
     host: str
@@ -46,6 +47,26 @@ class Server:
     version: str | None
     api_key: str | None = field(default=None, repr=False)
     """The key of `url`, where `engine_args` has a port and no key."""
+    group: int | None = None
+    """Under `executors_per_server`, the number of the server that this executor is a part of."""
+    rank: int = 0
+    """Its place in that group. Only rank 0 takes requests."""
+
+
+def _server(status: ServerStatus) -> Server:
+    return Server(
+        executor=status.executor,
+        host=status.host,
+        state=status.state,
+        pid=status.pid,
+        gpus=tuple(status.gpus),
+        url=status.url,
+        socket=status.socket,
+        version=status.info.version,
+        api_key=status.api_key,
+        group=status.role.group if status.role else None,
+        rank=status.role.rank if status.role else 0,
+    )
 
 
 class ServerManager(Verbs):
@@ -53,7 +74,8 @@ class ServerManager(Verbs):
 
     `engine_args` takes any option of `vllm serve`, and `env` the server's variables. `python` is the
     interpreter that has vLLM, and `command` stands in for `vllm serve`. With `on_demand`, an executor starts
-    its server at its first task, which allows dynamic allocation. docs/api.md has the rest.
+    its server at its first task, which allows dynamic allocation. With `executors_per_server`, one server spans that
+    many executors. `log_dir` keeps the servers' whole logs. docs/api.md has the rest.
 
         with ServerManager(spark, "Qwen/Qwen3-8B", engine_args={"max_model_len": 8192}) as llm:
             df.withColumn("answer", llm.udf()("prompt")).show()
@@ -69,6 +91,8 @@ class ServerManager(Verbs):
         python: str | os.PathLike[str] | None = None,
         command: Sequence[str | os.PathLike[str]] | None = None,
         on_demand: bool = False,
+        executors_per_server: int = 1,
+        log_dir: str | os.PathLike[str] | None = None,
         startup_timeout: float = 900.0,
         idle_timeout: float | None = 1800.0,
         stall_timeout: float = 120.0,
@@ -92,6 +116,15 @@ class ServerManager(Verbs):
         for name, mapping in (("engine_args", engine_args), ("env", env)):
             if not isinstance(mapping, Mapping | None):
                 raise ConfigError(f"{name} must be a dict, not {type(mapping).__name__}.")
+        if type(executors_per_server) is not int or executors_per_server < 1:
+            raise ConfigError(f"executors_per_server must be a whole number, 1 or more, not {executors_per_server!r}.")
+        if executors_per_server > 1 and on_demand:
+            raise ConfigError(
+                "A group's executors must start together, and under on_demand each comes and goes alone. Leave out "
+                "on_demand, and use a fixed number of executors."
+            )
+        if not isinstance(log_dir, str | os.PathLike | None):
+            raise ConfigError(f"log_dir must be the path of a folder, not a {type(log_dir).__name__}.")
         check_seconds("startup_timeout", startup_timeout)
         check_seconds("stall_timeout", stall_timeout)
         if idle_timeout is not None:
@@ -108,9 +141,11 @@ class ServerManager(Verbs):
             python=None if python is None else os.fspath(python),
             command=None if command is None else tuple(map(str, command)),
             fallback_python=os.environ.get("SPARK_LLM_VLLM_PYTHON") or None,
+            group_size=executors_per_server,
         )
+        self._log_dir = None if log_dir is None else os.fspath(log_dir)
         self._on_demand = on_demand
-        lease = Lease("", spec, None, startup_timeout, idle_timeout, stall_timeout)
+        lease = Lease("", spec, None, startup_timeout, idle_timeout, stall_timeout, ships_logs=log_dir is not None)
         self._backend: ManagedBackend = ManagedBackend(spark, lease)
 
     def check(self) -> CheckReport:
@@ -121,6 +156,8 @@ class ServerManager(Verbs):
     def start(self) -> ServerManager:
         """Checks the cluster, then starts the servers and waits until each has answered a real request."""
         backend = self._backend
+        if backend.fleet and spark_internals.is_stopped(backend.fleet.spark):
+            backend.fleet.stop()
         if (
             backend.fleet
             and not backend.fleet.heartbeats.is_stopped
@@ -137,20 +174,22 @@ class ServerManager(Verbs):
                 logger.warning("%s", finding)
             elif finding.level == "preset":
                 logger.debug("Preset %s", finding.message)
-        fleet = Fleet.adopt_or_create(spark, cluster, lease, found)
-        self._backend = ManagedBackend(spark, lease, fleet)
+        fleet = Fleet.adopt_or_create(spark, cluster, found, self._log_dir)
+        self._backend = ManagedBackend(spark, found.lease, fleet)
+        if backend.fleet and backend.fleet is not fleet:
+            backend.fleet.control.mark_leases("started again")
         if not self._on_demand:
             try:
-                fleet.start_servers()
+                fleet.start_servers(found.layout)
             except BaseException as error:
-                if len(fleet.leases) == 1:
+                if len(fleet.control.leases) == 1:
                     fleet.stop()
                 else:  # an adoption that fails leaves the servers to the manager that started them
                     self._backend = backend
                 if isinstance(error, SparkLLMError) or not isinstance(error, Exception):
                     raise
                 raise ServerStartError(f"The job that starts the servers failed: {first_line(error)}") from error
-            count = len(self.servers())
+            count = sum(server.rank == 0 for server in self.servers())
             fleet.say_if_context_is_short(found.surveys)
             logger.info("%s ready in %s.", counted(count, "server"), duration(time.monotonic() - began))
         return self
@@ -169,14 +208,14 @@ class ServerManager(Verbs):
     def servers(self) -> list[Server]:
         """The servers that exist now, one for each executor."""
         return [
-            Server(s.executor, s.host, s.state, s.pid, tuple(s.gpus), s.url, s.socket, s.info.version, s.api_key)
-            for s in (self._backend.fleet.refresh() if self._backend.fleet else [])
-            if s.state not in ("stopped", "lost")
+            _server(status)
+            for status in (self._backend.fleet.control.refresh() if self._backend.fleet else [])
+            if status.state not in ("stopped", "lost") and (status.role or status.takes_requests)
         ]
 
     def logs(self, lines: int = 100) -> dict[str, str]:
         """The end of each server's log, by executor. After `stop()`, up to 200 lines remain."""
-        statuses = self._backend.fleet.refresh(max(1, lines)) if self._backend.fleet else []
+        statuses = self._backend.fleet.control.refresh(max(1, lines)) if self._backend.fleet else []
         return {status.executor: "\n".join(status.log.splitlines()[-lines:]) for status in statuses}
 
     def __enter__(self) -> ServerManager:
@@ -205,6 +244,8 @@ class ServerManager(Verbs):
         spark = self._backend.spark
         if spark is None:
             raise ConfigError("Inside a task a manager offers only openai_client(). Start and stop it on the driver.")
+        if spark_internals.is_stopped(spark):
+            spark = _successor_of(spark)
         cluster = read_settings(spark)
         gpus = cluster.executor_gpus
         local_gpus: tuple[str, ...] = ()
@@ -215,14 +256,24 @@ class ServerManager(Verbs):
         spec = replace(
             self._backend.lease.spec,
             application=application,
+            commits={},
             gpus_per_executor=gpus,
             local_gpus=local_gpus,
             executor_cores=cluster.executor_cores,
             rapids_share=cluster.rapids_share,
         )
-        lease = replace(self._backend.lease, id=secrets.token_hex(8), spec=spec, link=listener.open_link(cluster))
+        link = listener.open_link(cluster)
+        # Rows would cross the network unencrypted on their way to another executor's server.
+        may_forward = not cluster.encrypts_traffic or spec.group_size > 1
+        lease = replace(self._backend.lease, id=secrets.token_hex(8), spec=spec, link=link, may_forward=may_forward)
         listener.receive(lease.link, lambda message: Instructions())
         return spark, cluster, lease
+
+
+def _successor_of(stopped: SparkSession) -> SparkSession:
+    if (spark := type(stopped).getActiveSession()) is None or spark_internals.is_stopped(spark):
+        raise ConfigError("This manager's SparkSession was stopped. Start a new one, and then call start().")
+    return spark
 
 
 def _option_name(name: str) -> str:

@@ -4,14 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-from spark_llm.display import Table
+from spark_llm.display import Table, svg_line
 from spark_llm.errors import InferenceError, without_quotation
 
 _CALLS_KEPT = 32
 CALL_FAILED = "call_failed"
 """A count by which a task tells the driver that its call cannot go on."""
+OF_THE_SERVERS = (
+    *("retries", "restarts", "prefix_cache_queries", "prefix_cache_hits", "preemptions"),
+    *("up_ms", "full_ms", "working_ms", "cache_ms"),
+)
+"""The counts that belong to no one call."""
 ROWS_THAT_MUST_NOT_ALL_FAIL = 20
+
+
+class Sample(NamedTuple):
+    seconds: float
+    tokens_a_second: float
+    queue: int
 
 
 @dataclass(frozen=True)
@@ -34,13 +46,27 @@ class Stats(Table):
     """Rows that the cheap classifier of `classify` or `filter` decided, without a request."""
     skipped: int = 0
     """Rows without a prompt: all their fields are null, or `where` rules them out."""
+    full_share: float | None = None
+    """Of the time that the servers were up, the share in which they had all the requests that they could take."""
+    kv_cache_usage: float | None = None
+    """The mean share of the KV cache that was in use while a server worked."""
+    preemptions: int = 0
+    """How often a server set a running request back, for want of KV cache."""
+    lost_servers: tuple[str, ...] = ()
+    """The executors whose server has failed for good."""
+    history: tuple[Sample, ...] = field(default=(), repr=False, compare=False)
 
     @classmethod
     def from_counts(cls, counts: Mapping[str, int]) -> Stats:
-        queries = counts.get("prefix_cache_queries")
+        def share(part: str, whole: str) -> float | None:
+            return counts.get(part, 0) / counts[whole] if counts.get(whole) else None
+
+        plain: dict[str, Any] = {name: counts[name] for name in cls.__dataclass_fields__ if name in counts}
         return cls(
-            **{name: counts[name] for name in cls.__dataclass_fields__ if name in counts},
-            cache_hit_rate=counts.get("prefix_cache_hits", 0) / queries if queries else None,
+            **plain,
+            cache_hit_rate=share("prefix_cache_hits", "prefix_cache_queries"),
+            full_share=share("full_ms", "up_ms"),
+            kv_cache_usage=share("cache_ms", "working_ms"),
             errors={name[6:]: count for name, count in sorted(counts.items()) if name[:6] == "error." and count},
         )
 
@@ -57,9 +83,18 @@ class Stats(Table):
             ("prompt tokens", f"{self.prompt_tokens:,}"),
             ("completion tokens", f"{self.completion_tokens:,}"),
             ("prefix cache hits", "unknown" if self.cache_hit_rate is None else f"{self.cache_hit_rate:.0%}"),
+            *([] if self.full_share is None else [("servers full", f"{self.full_share:.0%} of the time")]),
+            *([] if self.kv_cache_usage is None else [("KV cache used", f"{self.kv_cache_usage:.0%}")]),
+            *([] if self.full_share is None else [("preemptions", f"{self.preemptions:,}")]),
             ("retries", f"{self.retries:,}"),
             ("restarts", f"{self.restarts:,}"),
+            *([("servers lost", f"on executor {', '.join(self.lost_servers)}")] if self.lost_servers else []),
         ]
+
+    def _repr_html_(self) -> str:
+        throughput = svg_line("Tokens a second", [(one.seconds, one.tokens_a_second) for one in self.history])
+        queue = svg_line("Requests waiting in the servers", [(one.seconds, one.queue) for one in self.history])
+        return super()._repr_html_() + throughput + queue
 
 
 @dataclass

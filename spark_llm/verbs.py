@@ -317,7 +317,7 @@ class Verbs:
         """Returns the rows, tokens, retries and errors so far, as in `llm.stats().completion_tokens`."""
         monitor = self._backend.monitor(fresh=True)
         monitor.progress.update(now=True)
-        return Stats.from_counts(monitor.counts.total)
+        return monitor.stats()
 
     def _run(
         self, task: Task, df: DataFrame, checkpoint: Location, *, interval: float, max_requests: int | None

@@ -13,6 +13,7 @@ from spark_llm.host.spec import ServerSpec
 
 Findings = Iterator[Finding]
 _WHOLE_NUMBERS = ("max_num_seqs", "tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size", "port")
+_OF_GROUPS = {"nnodes", "node_rank", "master_addr", "master_port", "headless", "distributed_executor_backend"}
 
 
 def dynamic_allocation(cluster: ClusterSettings, spec: ServerSpec) -> Findings:
@@ -106,16 +107,52 @@ def tensor_parallelism(cluster: ClusterSettings, spec: ServerSpec) -> Findings:
 
 
 def compare_gpus(spec: ServerSpec, gpus: int) -> Findings:
-    wanted = sizing.gpus_wanted(spec.engine_args, gpus)
-    if wanted > max(gpus, 1):
+    wanted = sizing.gpus_wanted(sizing.parallelism(spec, gpus), gpus)
+    if spec.group_size > 1:
+        if wanted != (total := max(gpus, 1) * spec.group_size):
+            yield error(
+                f"The parallelism in engine_args needs {wanted} GPUs, and a group has {total}. Leave it out, or make "
+                f"tensor_parallel_size times pipeline_parallel_size {total}."
+            )
+    elif wanted > max(gpus, 1):
         yield error(
             f"The parallelism in engine_args needs {wanted} GPUs, and an executor has {gpus}. Set "
-            f"tensor_parallel_size={max(gpus, 1)}, or spark.executor.resource.gpu.amount={wanted}."
+            f"tensor_parallel_size={max(gpus, 1)}, or spark.executor.resource.gpu.amount={wanted}, or "
+            f"executors_per_server={math.ceil(wanted / max(gpus, 1))}."
         )
     elif wanted < gpus:
         yield warning(
             f"The server will use {wanted} of an executor's {gpus} GPUs. Set tensor_parallel_size={gpus}, or "
             f"spark.executor.resource.gpu.amount={wanted} for more executors."
+        )
+
+
+def groups(cluster: ClusterSettings, spec: ServerSpec) -> Findings:
+    if spec.group_size == 1:
+        return
+    if cluster.is_connect:
+        yield error(
+            "A group's members must reach the driver, which Spark Connect does not allow. Use a classic session."
+        )
+    if (spec.engine_args.get("data_parallel_size") or 1) != 1:
+        yield error("Groups are the data parallelism here. Leave data_parallel_size out, and use more executors.")
+    for name in _OF_GROUPS & spec.engine_args.keys():
+        yield error(f"engine_args cannot set {name} beside executors_per_server, which chooses it. Remove it.")
+
+
+def encryption(cluster: ClusterSettings, spec: ServerSpec) -> Findings:
+    if spec.group_size > 1 and cluster.encrypts_traffic:
+        yield error(
+            "This cluster encrypts its traffic, and a group's members send rows to one another unencrypted. If the "
+            "network itself is private, pass skip_checks=['encryption']."
+        )
+
+
+def speculation(cluster: ClusterSettings, spec: ServerSpec) -> Findings:
+    if cluster.says("spark.speculation", "true"):
+        yield warning(
+            "Under spark.speculation, Spark runs a slow task a second time, and its rows are paid for twice. "
+            "Set spark.speculation=false."
         )
 
 
@@ -147,7 +184,18 @@ def _is_count(value: object) -> bool:
 
 
 BARRIER_CHECKS = (dynamic_allocation, autoscaling, resource_profile)
-CHECKS = (executors, slots, engine_args, gpu_memory, tensor_parallelism, arrow, worker_reuse)
+CHECKS = (
+    executors,
+    slots,
+    engine_args,
+    gpu_memory,
+    tensor_parallelism,
+    groups,
+    encryption,
+    speculation,
+    arrow,
+    worker_reuse,
+)
 
 
 def check_conf(cluster: ClusterSettings, spec: ServerSpec, on_demand: bool) -> list[Finding]:

@@ -39,6 +39,21 @@ def vllm(cluster: ClusterSettings, spec: ServerSpec, facts: HostFacts) -> Findin
         yield skipped("vLLM's version cannot be read; the newest is assumed.")
     elif is_gpt_oss(spec, facts) and not versions.has(engine.version, "gpt_oss"):
         yield error(f"gpt-oss needs vLLM 0.10.1 or later, and this is {engine.version}. Upgrade vLLM.")
+    elif spec.group_size > 1 and not versions.has(engine.version, "several_nodes"):
+        yield error(f"executors_per_server needs vLLM 0.12 or later, and this is {engine.version}. Upgrade vLLM.")
+
+
+def run_folder(cluster: ClusterSettings, spec: ServerSpec, facts: HostFacts) -> Findings:
+    if facts.run_folder_problem:
+        yield error(facts.run_folder_problem)
+
+
+def public_address(cluster: ClusterSettings, spec: ServerSpec, facts: HostFacts) -> Findings:
+    if spec.group_size > 1 and facts.public_addresses:
+        yield error(
+            f"This host has the public address {facts.public_addresses[0]}, and vLLM's ports between a group's members "
+            "have no key. Use hosts without one. If a firewall closes them, pass skip_checks=['public_address']."
+        )
 
 
 def device(cluster: ClusterSettings, spec: ServerSpec, facts: HostFacts) -> Findings:
@@ -90,6 +105,9 @@ def engine_args(cluster: ClusterSettings, spec: ServerSpec, facts: HostFacts) ->
     if not engine.options:
         yield skipped("vLLM's options cannot be read from its files.")
         return
+    is_automatic = spec.engine_args.get("max_model_len") in ("auto", -1)
+    if is_automatic and not versions.has(engine.version, "automatic_context"):
+        yield error(f"vLLM {engine.version} hangs on a long row under an automatic max_model_len. Set it to a number.")
     known = {*engine.options, "api_key", "hf_token", *(["task"] if spec.keyless else [])}
     for name, value in spec.engine_args.items():
         stem = versions.own_spelling(name, value, known)[0].split(".")[0]
@@ -135,7 +153,7 @@ def tensor_parallelism(cluster: ClusterSettings, spec: ServerSpec, facts: HostFa
     if spec.gpus_per_executor is None and (facts.gpus or spec.command or facts.vendor):
         yield from compare_gpus(spec, len(facts.gpus))
     heads = sizing.attention_heads(facts.model) if facts.model else None
-    size = sizing.tensor_parallelism(spec.engine_args, len(facts.gpus))
+    size = sizing.tensor_parallelism(sizing.parallelism(spec, len(facts.gpus)), len(facts.gpus))
     if heads and heads % size:
         best = max(n for n in range(1, size) if heads % n == 0)
         yield error(
@@ -172,19 +190,32 @@ def harmony_vocabulary(cluster: ClusterSettings, spec: ServerSpec, facts: HostFa
 
 CHECKS = (
     *(vllm, device, driver, vendor_torch, engine_args, model, architecture, tensor_parallelism, precision),
-    *(harmony_vocabulary, *memory_checks.CHECKS),
+    *(run_folder, public_address, harmony_vocabulary, *memory_checks.CHECKS),
 )
-ACROSS_HOSTS = ("packages", "versions", "shared_gpu")
+ACROSS_HOSTS = ("packages", "versions", "shared_gpu", "idle_gpu")
 
 
 def check_hosts(cluster: ClusterSettings, spec: ServerSpec, hosts: Sequence[HostFacts]) -> list[Finding]:
     findings = []
     for facts in hosts:
         where = (f"{facts.executor} on {facts.host}",)
-        for check in CHECKS:
+        for check in (run_folder,) if facts.run_folder_problem else CHECKS:
             findings += [replace(f, check=check.__name__, executors=where) for f in check(cluster, spec, facts)]
         findings += [Finding("preset", str(preset), "presets", where) for preset in presets_for(spec, facts)]
-    return findings + list(_shared_gpus(spec, hosts))
+    return [*findings, *_shared_gpus(spec, hosts), *_idle_gpus(cluster, hosts)]
+
+
+def _idle_gpus(cluster: ClusterSettings, hosts: Sequence[HostFacts]) -> Findings:
+    """Elsewhere than on standalone, the other cards may be another job's."""
+    used: defaultdict[tuple[str, int], set[str]] = defaultdict(set)
+    for facts in hosts if cluster.manager == "standalone" and not cluster.is_dynamic else ():
+        used[facts.host, facts.host_gpus].update(gpu.identity for gpu in facts.gpus)
+    if short := [(host, len(gpus), count) for (host, count), gpus in used.items() if 0 < len(gpus) < count]:
+        message = (
+            "The servers use {1} of the {2} GPUs on {0}. To use all, give the worker all of them "
+            "(spark.worker.resource.gpu.amount), and set spark.executor.cores to its cores for each GPU."
+        )
+        yield Finding("warning", message.format(*short[0]), "idle_gpu")
 
 
 def _shared_gpus(spec: ServerSpec, hosts: Sequence[HostFacts]) -> Findings:

@@ -16,6 +16,8 @@ from spark_llm.host.spec import ServerSpec
 
 Findings = Iterator[Finding]
 _PROCESS_BYTES = 2 * GIB
+_LARGEST_GROUP = 64
+_USEFUL_CONTEXT = 4096
 
 
 def _gib(size: float) -> str:
@@ -79,6 +81,11 @@ def model_fit(cluster: ClusterSettings, spec: ServerSpec, facts: HostFacts) -> F
     fixes = [f"set max_model_len={sizing.length_that_fits(likely)}"] if likely >= 512 else []
     if (more := next(wider, None)) is not None:
         fixes.append(f"use {more} GPUs (spark.executor.resource.gpu.amount={more}, tensor_parallel_size={more})")
+    for size in range(spec.group_size + 1, _LARGEST_GROUP + 1):
+        split = {"tensor_parallel_size": len(facts.gpus), "pipeline_parallel_size": size}
+        if (sizing.cache_tokens({**settings, **split}, facts) or 0) >= max(length, _USEFUL_CONTEXT):
+            fixes.append(f"spread it over several executors with executors_per_server={size}")
+            break
     if share < sizing.share_that_fits(facts, spec):
         fixes.append(f"raise gpu_memory_utilization to {sizing.share_that_fits(facts, spec):g}")
     room = f"room for about {likely:,} tokens of KV cache, and one request can need {length:,}"

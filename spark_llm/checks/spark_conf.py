@@ -12,7 +12,10 @@ DATABRICKS = "spark.databricks.clusterUsageTags."
 RAPIDS = "spark.rapids.memory.gpu."
 _ENCRYPTION = ("spark.network.crypto.enabled", "spark.authenticate.enableSaslEncryption", "spark.ssl.rpc.enabled")
 KEYS = (
-    *(f"spark.{name}" for name in ("master", "app.id", "plugins", "cores.max", "dynamicAllocation.enabled")),
+    *(
+        f"spark.{name}"
+        for name in ("master", "app.id", "plugins", "cores.max", "dynamicAllocation.enabled", "speculation")
+    ),
     *(f"spark.executor.{name}" for name in ("instances", "cores", "memory", "pyspark.memory")),
     *(f"spark.executor.{name}" for name in ("memoryOverhead", "memoryOverheadFactor", "resource.gpu.amount")),
     *(f"spark.{name}" for name in ("task.cpus", "task.resource.gpu.amount", "python.worker.reuse")),

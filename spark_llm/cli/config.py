@@ -69,6 +69,8 @@ class Config:
     master: str | None = _server_setting(str, "Spark's master. Default: spark-submit's, else local[*].", "URL")
     conf: dict[str, Any] = _server_setting(dict, "A Spark setting. Repeatable.", "K=V")
     on_demand: bool = _server_setting(bool, "Start servers at first use, which allows dynamic allocation.")
+    executors_per_server: int | None = _server_setting(int, "The executors that one server spans. Default: 1.", "N")
+    log_dir: str | None = _server_setting(str, "A folder that keeps the servers' whole logs.", "PATH")
     skip_checks: list[str] = _server_setting(list, "Waive a check by name. Repeatable.", "NAME")
     options: dict[str, Any] = field(default_factory=dict)
     arguments: dict[str, Any] = field(default_factory=dict)

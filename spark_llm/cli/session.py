@@ -83,5 +83,7 @@ def manager_for(spark: SparkSession, config: Config, model: str, waived: Sequenc
         env=token,
         command=config.command or None,
         on_demand=config.on_demand,
+        executors_per_server=1 if config.executors_per_server is None else config.executors_per_server,
+        log_dir=config.log_dir,
         skip_checks=[*config.skip_checks, *waived],
     )

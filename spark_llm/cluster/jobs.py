@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 _NEEDED_MODULES = (
     *("spark_llm", "aiohttp", "httpx", "huggingface_hub", "jsonschema", "msgspec", "packaging"),
-    *("pandas", "psutil", "pyarrow", "pynvml", "regex", "tenacity", "uvloop"),
+    *("pandas", "prometheus_client", "psutil", "pyarrow", "pynvml", "regex", "tenacity", "uvloop"),
 )
 _WAIT_FOR_SLOTS = 15.0
 
@@ -123,8 +123,12 @@ def run_tasks(
     barrier: bool = False,
     profile: Any = None,
     timeout: float | None = None,
+    patience: float = _WAIT_FOR_SLOTS,
 ) -> list[Any]:
-    """The results that are not None. With a timeout, raises NoSlots if the cluster has no room for the job."""
+    """The results that are not None. With a timeout, raises NoSlots if the cluster has no room for the job.
+
+    `patience` is the seconds within which it must then have begun.
+    """
     # Spark prints two stacks for a task that fails. But among several, only a failure ends the others at once.
     task = _self_contained(pickle.dumps(partial(_or_its_error, function) if tasks == 1 else function))
 
@@ -149,7 +153,7 @@ def run_tasks(
         while not future.done():
             time.sleep(0.02)
             waited = time.monotonic() - began
-            if timeout and waited > _WAIT_FOR_SLOTS:
+            if timeout and waited > patience:
                 has_begun = has_begun or background.has_begun()
                 if waited > timeout or not has_begun:
                     raise NoSlots

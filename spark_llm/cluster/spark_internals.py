@@ -93,6 +93,12 @@ def write_small_file(spark: Any, path: str, text: str) -> None:
         stream.close()
 
 
+def upload(spark: Any, source: os.PathLike[str], path: str) -> None:
+    file_system, file = _file_system(spark, path)
+    local = spark._jvm.java.io.FileInputStream(os.fspath(source))
+    spark._jvm.org.apache.hadoop.io.IOUtils.copyBytes(local, file_system.create(file), 1 << 16, True)
+
+
 def planned_rows(frame: Any) -> tuple[Any, Any]:
     """The frame's RDD and schema, planned under the session's settings of this moment."""
     planned = frame.localCheckpoint(eager=False)._jdf

@@ -6,9 +6,10 @@ import threading
 import time
 from collections.abc import Callable, Collection
 
+from spark_llm.control.placement import Placement
 from spark_llm.control.server_registry import Entry, Registry
 from spark_llm.stats import Counts
-from spark_llm.transport.driver_link import Instructions, ServerStatus
+from spark_llm.transport.driver_link import Instructions, PeerList, ServerStatus
 
 _ENDED_CALLS_KEPT = 16
 
@@ -21,9 +22,15 @@ class Heartbeats:
         self._registry = Registry()
         self._round = self._log_lines = 0
         self.ended_calls: list[str] = []
+        self.placement = Placement()
+        self.on_log: Callable[[ServerStatus], None] = lambda status: None
+        self._needs_peers = False
 
     def record(self, status: ServerStatus, round: int | None = None, *, is_beat: bool = False) -> None:
         """A status from a heartbeat, or one that a job brought back."""
+        if status.new_log:
+            self.on_log(status)
+            status.new_log = b""
         with self._changed:
             known = self._registry.entries.get(status.instance)
             if known and any(status.counts.total.get(name, 0) < n for name, n in known.status.counts.total.items()):
@@ -34,13 +41,34 @@ class Heartbeats:
             status.log = status.log or (known.status.log if known else "")
             beat = (round, True) if is_beat else (known.round, known.is_beating) if known else (None, False)
             self._registry.entries[status.instance] = Entry(status, time.monotonic(), *beat)
-            if round != (known and known.round) or status.state == "stopped":
+            if self.placement.has_groups and status.peer != (known and known.status.peer):
+                self._round += 1  # its followers wait to hear where it listens
+                self._changed.notify_all()
+            elif round != (known and known.round) or status.state == "stopped":
                 self._changed.notify_all()
 
-    def wait_for_news(self, round: int | None) -> Instructions:
+    def wait_for_news(self, executor: str, round: int | None) -> Instructions:
         with self._changed:
             self._changed.wait_for(lambda: self.is_stopped or self._round != round, self._registry.interval)
-            return Instructions(self.is_stopped, self._round, self._log_lines, self.ended_calls)
+            news = Instructions(self.is_stopped, self._round, self._log_lines, self.ended_calls, self._needs_peers)
+            if self.placement.has_groups:
+                news.accepts_peers, news.role = True, self.placement.role_of(executor, statuses := self._by_executor())
+                news.head = head.peer if (head := self.placement.head_of(executor, statuses)) else None
+            return news
+
+    def peers_for(self, executor: str) -> PeerList:
+        with self._changed:
+            if not self._needs_peers:
+                self._needs_peers, self._round = True, self._round + 1
+                self._changed.notify_all()
+            return self.placement.peers_for(executor, self._by_executor())
+
+    def has_vacancies(self) -> bool:
+        with self._changed:
+            return bool(self.placement.vacancies(self._by_executor()))
+
+    def _by_executor(self) -> dict[str, ServerStatus]:
+        return {status.executor: status for status in self._registry.statuses()}
 
     def end_call(self, call: str) -> None:
         """Has the call's tasks hand in what they have, and send no more."""

@@ -11,11 +11,16 @@ from contextlib import suppress
 from dataclasses import replace
 
 from spark_llm.checks.spark_conf import ClusterSettings
+from spark_llm.log import logger
 from spark_llm.transport import driver_link
 from spark_llm.transport.driver_link import DriverLink, Envelope, Message
 
 Receiver = Callable[[Message], object]
 
+WITHOUT_A_LINK = (
+    "There is then no live progress, no server takes over from a failed one, and stop() and stats() need a free slot "
+    "on each executor. Name a free port that executors can reach in spark.llm.driver.port."
+)
 _receivers: dict[str, Receiver] = {}
 _links: dict[tuple[str, str, int], DriverLink] = {}
 _secret = secrets.token_bytes(32)
@@ -67,7 +72,9 @@ def open_link(cluster: ClusterSettings) -> DriverLink | None:
         if key not in _links:
             try:
                 server = (_Server6 if ":" in bind else _Server)(key[1:], _Handler)
-            except OSError:
+            except OSError as error:
+                place = f"spark.llm.driver.port={key[2]}" if key[2] else f"a port of {bind}"
+                logger.warning("The driver cannot listen on %s (%s). %s", place, error.strerror, WITHOUT_A_LINK)
                 return None
             threading.Thread(target=server.serve_forever, args=(60,), name="spark-llm-listener", daemon=True).start()
             _links[key] = DriverLink(host, server.server_address[1], _secret)

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
+from spark_llm.cluster import spark_internals
 from spark_llm.cluster.executors import read_layout, read_settings
 from spark_llm.control import listener
 from spark_llm.driver.fleet import Fleet
@@ -102,7 +103,7 @@ class ManagedBackend:
 
     def deployment(self, spark: SparkSession) -> Deployment:
         fleet, spec = self._started(), self.lease.spec
-        ready = [status for status in fleet.refresh() if status.state == "ready"]
+        ready = [status for status in fleet.control.refresh() if status.state == "ready" and status.takes_requests]
         if len(executors := {status.info.loaded: status.executor for status in ready}) > 1:
             raise ConfigError(
                 f"The servers on executors {' and '.join(executors.values())} have loaded different files for "
@@ -115,8 +116,8 @@ class ManagedBackend:
             profile, context = fleet.read_profile(), spec.engine_args.get("max_model_len")
             info = profile.applied_to(ServerInfo(spec.model, None, context if isinstance(context, int) else None))
             sequences = spec.engine_args.get("max_num_seqs")
-        layout = fleet.current_layout()
-        servers, slots = max(1, layout.executors), max(1, layout.slots)
+        layout = fleet.control.layout()
+        servers, slots = max(1, layout.executors // spec.group_size), max(1, layout.slots)
         if fleet.cluster.can_resize:
             # A backlog of tasks is what makes the cluster grow.
             servers, slots = 2 * servers + 2, (2 * servers + 2) * max(1, slots // servers)
@@ -126,10 +127,14 @@ class ManagedBackend:
 
     def monitor(self, *, fresh: bool = False) -> Monitor:
         if self.fleet and fresh:
-            self.fleet.refresh()
+            self.fleet.control.refresh()
         return self.fleet.monitor if self.fleet else Monitor()
 
     def _started(self) -> Fleet:
+        if self.fleet and spark_internals.is_stopped(self.fleet.spark):
+            raise ConfigError(
+                "The SparkSession was stopped, and its servers with it. Start a new one, then call start()."
+            )
         if self.fleet is None or self.fleet.heartbeats.is_stopped:
             state = "was stopped" if self.fleet else "has not been started"
             raise ConfigError(f"This ServerManager {state}. Use it inside its `with` block, or call start() first.")

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -17,7 +19,7 @@ from spark_llm.driver.query_answers import QueryAnswers
 from spark_llm.driver.quota import Quota
 from spark_llm.log import logger
 from spark_llm.stats import Counts, Stats
-from spark_llm.transport.driver_link import Exchange, Heartbeat, Instructions, Message, QuotaRequest, TaskEnd
+from spark_llm.transport.driver_link import Exchange, Heartbeat, Instructions, Message, PeerQuery, QuotaRequest, TaskEnd
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
@@ -30,6 +32,7 @@ class Monitor:
         self.error_rates = ErrorRates(partial(stage_size, spark))
         self.progress = Progress(self.counts, self.heartbeats.statuses)
         self.rows_of_last_summary = 0
+        self._lost: dict[str, None] = {}
         self._quota = Quota()
         self._query_answers = QueryAnswers(partial(running_plan, spark))
         self._adding = threading.Lock()
@@ -38,18 +41,27 @@ class Monitor:
         with self._adding:
             self.counts.merge(counts, already)
 
+    def stats(self, counts: Mapping[str, int] | None = None) -> Stats:
+        """Of everything so far, unless `counts` are given."""
+        stats = Stats.from_counts(self.counts.total if counts is None else counts)
+        return replace(stats, lost_servers=tuple(self._lost), history=self.progress.history.samples())
+
     def log_totals(self) -> None:
         """Unless they would only repeat the summary of the one call that was made."""
         self.progress.update(now=True)
-        if (stats := Stats.from_counts(self.counts.total)).rows != self.rows_of_last_summary:
+        if (stats := self.stats()).rows != self.rows_of_last_summary:
             logger.info("In all: %s", stats)
 
     def receive(self, message: Message) -> object:
         if isinstance(message, Heartbeat):
             self.heartbeats.record(message.status, message.round, is_beat=True)
+            if message.status.state == "failed":
+                self._lost[f"{message.status.executor} ({message.status.host})"] = None
             self.progress.update()
             if message.status.state != "stopped":
-                return self.heartbeats.wait_for_news(message.round)
+                return self.heartbeats.wait_for_news(message.status.executor, message.round)
+        elif isinstance(message, PeerQuery):
+            return self.heartbeats.peers_for(message.executor)
         elif isinstance(message, QuotaRequest):
             self.add_counts(message.counts)
             self.progress.update()

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -14,6 +17,9 @@ from spark_llm.checks.report import CheckReport, Finding
 from spark_llm.checks.spark_conf import ClusterSettings
 from spark_llm.cluster import jobs
 from spark_llm.cluster.executors import Layout, read_layout
+from spark_llm.display import counted
+from spark_llm.errors import ServerStartError
+from spark_llm.host import repositories
 from spark_llm.host.spec import Lease
 from spark_llm.log import logger
 from spark_llm.worker import tasks
@@ -34,6 +40,8 @@ _SETTLED = 5.0
 @dataclass(frozen=True)
 class Preflight:
     report: CheckReport
+    lease: Lease
+    """With the commits that were found."""
     layout: Layout = Layout(0, 0, 0)
     surveys: tuple[tasks.Survey, ...] = ()
 
@@ -44,8 +52,8 @@ def preflight(
     spec = lease.spec
     findings = conf_checks.check_conf(cluster, spec, on_demand)
     blocking = {found.check for found in findings if found.level == "error"} - set(waived)
-    if blocking & {"executors", "slots"} or not conf_checks.has_valid_numbers(spec):
-        return Preflight(CheckReport.of(findings, waived))
+    if blocking & {"executors", "slots", "groups"} or not conf_checks.has_valid_numbers(spec):
+        return Preflight(CheckReport.of(findings, waived), lease)
     use_barrier = not on_demand and not cluster.is_dynamic
     layout, surveys = Layout(0, 0, 0), []
     try:
@@ -53,11 +61,16 @@ def preflight(
             layout = _wait_for_executors(spark, cluster, lease)
             findings += _check_layout(cluster, layout)
             if layout.slots:
+                lease = _with_commits(spark, lease)
                 surveys = jobs.on_each_executor(spark, cluster, layout, partial(tasks.survey, lease), "check", 60)
         else:
-            layout = read_layout(spark, cluster)
-            count = max(1, layout.executors)
-            surveys = jobs.run_tasks(spark, partial(tasks.survey, lease), count, "check", timeout=60)
+            if not (layout := read_layout(spark, cluster)).executors:
+                layout = _ask_for_an_executor(spark, cluster, lease)
+            if layout.executors:
+                lease = _with_commits(spark, lease)
+                surveys = jobs.run_tasks(spark, partial(tasks.survey, lease), layout.executors, "check", timeout=60)
+            else:
+                findings += _check_layout(cluster, layout)
     except jobs.MissingPackages as error:
         findings.append(Finding("error", str(error), "packages"))
     except jobs.NoSlots:
@@ -69,17 +82,74 @@ def preflight(
             findings.append(Finding("error", message, "slots"))
         else:
             findings.append(Finding("skipped", "No executor was free, so none was checked.", "executors"))
+            if not spec.command and not lease.spec.commits:
+                lease = replace(lease, spec=replace(spec, commits=repositories.resolve(spec) or {}))
     by_executor = {survey.facts.executor: survey for survey in surveys}
     findings += host_checks.check_hosts(cluster, spec, [survey.facts for survey in by_executor.values()])
+    findings += _check_groups(spec.group_size, list(by_executor.values()))
     nodes = {f"executor {name}": survey.versions for name, survey in by_executor.items()}
     findings += host_checks.check_versions({"the driver": {"spark_llm": __version__}, **nodes})
-    return Preflight(CheckReport.of(findings, waived), layout, tuple(by_executor.values()))
+    return Preflight(CheckReport.of(findings, waived), lease, layout, tuple(by_executor.values()))
+
+
+def _with_commits(spark: SparkSession, lease: Lease) -> Lease:
+    """One executor asks the Hub, since the driver may have another network, token or cache."""
+    deadline = time.monotonic() + lease.startup_timeout
+    for attempt in itertools.count() if lease.spec.command is None else ():
+        ((commits,),) = jobs.run_tasks(spark, partial(tasks.commits, lease), 1, "find the model's commit", timeout=120)
+        if commits is not None:
+            return replace(lease, spec=replace(lease.spec, commits=commits))
+        if time.monotonic() > deadline:
+            raise ServerStartError(
+                f"Hugging Face has answered HTTP 429 for {lease.startup_timeout:g} s. Pass env={{'HF_TOKEN': ...}}, or "
+                "download the model beforehand and pass its folder."
+            )
+        if not attempt:
+            logger.info("Hugging Face is limiting the rate of requests. Waiting.")
+        time.sleep(repositories.pause_after(attempt))
+    return lease
+
+
+def _patience(cluster: ClusterSettings, lease: Lease) -> float:
+    usual = _PATIENCE.get(cluster.manager, 300.0 if cluster.promised_executors else _STANDALONE_PATIENCE)
+    return min(usual, max(lease.startup_timeout, _SETTLED))
+
+
+def _ask_for_an_executor(spark: SparkSession, cluster: ClusterSettings, lease: Lease) -> Layout:
+    """Under dynamic allocation only a waiting task makes one come."""
+    logger.info("Waiting up to %.0f s for a first executor.", seconds := _patience(cluster, lease))
+    with suppress(jobs.NoSlots):
+        task = partial(tasks.identify, lease)
+        jobs.run_tasks(spark, task, 1, "wait for an executor", timeout=seconds + 60, patience=seconds)
+    return read_layout(spark, cluster)
+
+
+def _check_groups(size: int, surveys: Sequence[tasks.Survey]) -> Iterator[Finding]:
+    if size == 1:
+        return
+    if len(surveys) % size:
+        fitting = ", ".join(str(count) for count in range(1, len(surveys) + 1) if len(surveys) % count == 0)
+        message = (
+            f"{counted(len(surveys), 'executor')} cannot be divided into groups of executors_per_server={size}. Use "
+            f"{size * math.ceil(len(surveys) / size)} executors, or one of these values: {fitting}."
+        )
+        yield Finding("error", message, "groups")
+    for survey in surveys:
+        where = (f"{survey.facts.executor} on {survey.facts.host}",)
+        if not survey.reaches_driver:
+            message = (
+                "A group's members must reach the driver. Open a port to them, and name it in spark.llm.driver.port."
+            )
+            yield Finding("error", message, "groups", where)
+        elif survey.unreachable:
+            message = (
+                f"It cannot connect to executor {survey.unreachable[0]} of its group. Open all ports between them."
+            )
+            yield Finding("error", message, "groups", where)
 
 
 def _wait_for_executors(spark: SparkSession, cluster: ClusterSettings, lease: Lease) -> Layout:
-    expected = cluster.likely_executors
-    patience = _PATIENCE.get(cluster.manager, 300.0 if cluster.promised_executors else _STANDALONE_PATIENCE)
-    patience = min(patience, max(lease.startup_timeout, _SETTLED))
+    expected, patience = cluster.likely_executors, _patience(cluster, lease)
     age = 0 if cluster.is_connect else time.time() - spark.sparkContext.startTime / 1000
     layout, changed_at, said = _count(spark, cluster, lease), time.monotonic() - age, False
     while not expected or layout.executors < expected:

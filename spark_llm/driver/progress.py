@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from spark_llm.display import counted, duration
+from spark_llm.driver.history import History
 from spark_llm.errors import without_quotation
 from spark_llm.log import logger
 from spark_llm.stats import Counts
@@ -23,6 +24,16 @@ _SIGN_OF_LIFE = 120.0
 _QUIET = 30.0
 # `show()` reads 21 rows from one partition, and is no reason to warn.
 _ROWS_WORTH_SPREADING = 22
+_BOTTLENECKS = {
+    "input": (
+        "starved: their tasks bring rows more slowly than they could answer them.",
+        "Use llm.generate(), which reads its input first, or give each executor more tasks and partitions.",
+    ),
+    "cache": (
+        "short of KV cache, so requests wait or are started again.",
+        "Raise gpu_memory_utilization, set kv_cache_dtype='fp8', or lower max_num_seqs in engine_args.",
+    ),
+}
 
 
 def _is_watched() -> bool:
@@ -31,8 +42,17 @@ def _is_watched() -> bool:
     return sys.stderr.isatty() or hasattr(shell, "kernel")
 
 
-def _rows_by_server(statuses: list[ServerStatus]) -> dict[str, int]:
-    return {one.instance: one.counts.total.get("rows", 0) for one in statuses if one.state not in ("lost", "failed")}
+def _working(statuses: list[ServerStatus]) -> list[ServerStatus]:
+    return [one for one in statuses if one.takes_requests and one.state not in ("lost", "failed")]
+
+
+def _rows_by_server(statuses: list[ServerStatus]) -> dict[object, int]:
+    """A group's rows may come from the tasks of any member."""
+    rows = Counter[object]()
+    for one in statuses:
+        if one.state not in ("lost", "failed") and (one.role or one.takes_requests):
+            rows[one.role.group if one.role else one.instance] += one.counts.total.get("rows", 0)
+    return rows
 
 
 class _Meter:
@@ -67,6 +87,8 @@ class _Meter:
 
 class Progress:
     def __init__(self, counts: Counts, statuses: Callable[[], list[ServerStatus]]) -> None:
+        self.history = History()
+        self._troubles: dict[str, tuple[str, int]] = {}
         self._counts = counts
         self._statuses = statuses
         self._lock = threading.RLock()
@@ -76,7 +98,7 @@ class Progress:
         self._lazy: _Meter | None = None
         self._phases = self._steps = ""
         self._said: set[str] = set()
-        self._rows_by_server: dict[str, int] = {}
+        self._rows_by_server: dict[object, int] = {}
 
     @contextmanager
     def towards(self, total: int, call: str) -> Iterator[None]:
@@ -103,7 +125,9 @@ class Progress:
             self._updated_at = time.monotonic()
             counts, statuses = Counter(self._counts.total), self._statuses()
             self._report_phases(statuses)
-            self._report_trouble(counts)
+            self._report_trouble(counts, statuses)
+            tokens, working = counts["prompt_tokens"] + counts["completion_tokens"], _working(statuses)
+            self.history.add(self._updated_at, tokens, sum(status.queue for status in working))
             if not is_lazy:
                 self._last = counts
                 self._rows_by_server = _rows_by_server(statuses)
@@ -119,7 +143,9 @@ class Progress:
             logger.warning("%s", message)
 
     def _report_phases(self, statuses: list[ServerStatus]) -> None:
-        starting = [status.progress or "start" for status in statuses if status.state == "starting"]
+        starting = [
+            status.progress or "start" for status in statuses if status.state == "starting" and status.takes_requests
+        ]
         steps = "; ".join(sorted(set(starting) - {"start"})[:4]) or "launch"
         phases, waited = (
             " ".join(sorted({progress.split()[0] for progress in starting})),
@@ -131,16 +157,24 @@ class Progress:
         ):
             still = " (still)" if phases == self._phases and steps == self._steps else ""
             self._phase_at, self._steps = self._updated_at, steps
-            logger.info("Starting %d of %s: %s%s", len(starting), counted(len(statuses), "server"), steps, still)
+            logger.info(
+                "Starting %d of %s: %s%s", len(starting), counted(len(_working(statuses)), "server"), steps, still
+            )
         self._phases = phases
 
-    def _report_trouble(self, counts: Counter[str]) -> None:
+    def _report_trouble(self, counts: Counter[str], statuses: list[ServerStatus]) -> None:
         for kind, message in self._counts.examples.items():
             fix = " truncate=True shortens them to fit." if kind == "too_long" else ""
             what = f"A row failed with {kind}, and is null: {without_quotation(message).rstrip('.')}."
             self._say_once(kind, f"{what} details=True shows which rows, and what the server said.{fix}")
-        if counts["restarts"] > self._last["restarts"]:
-            logger.warning("A server was restarted (%d so far). llm.logs() shows why.", counts["restarts"])
+        for status in statuses:
+            trouble = status.trouble, status.counts.total.get("restarts", 0)
+            if status.trouble and trouble != self._troubles.get(status.instance):
+                self._troubles[status.instance] = trouble
+                logger.warning("%s", status.trouble)
+        for cause, (what, fix) in _BOTTLENECKS.items():
+            if count := sum(status.bottleneck == cause for status in _working(statuses)):
+                self._say_once(cause, f"{count} of {counted(len(_working(statuses)), 'server')}: {what} {fix}")
 
     def _report_rows(self, counts: Counter[str]) -> None:
         for call, meter in self._calls.items():

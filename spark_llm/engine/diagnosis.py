@@ -24,9 +24,16 @@ _LEVEL = re.compile(r"(?P<mild>(?<![\w=])(?:INFO|DEBUG|WARNING)\b|Warning: )|ERR
 _SOURCE_CODE = re.compile(r"""raise \w|assert |r?f?["']|logger\.""")
 _EXCEPTION = re.compile(
     r"(?:[\w.]*(?:Error|Exception)(?:: .+|$)|Segmentation fault|Fatal Python error|Aborted|\S+ (?:fatal )?error: )"
+    r"|(?:[a-z_]\w*\.)+[A-Z][a-z]\w*: \S"  # a class in a module, whatever its name
 )
 _EXCEPTION_MARKS = ("error", "exception", "segmentation fault", "aborted")
-_NOT_A_CAUSE = re.compile(r"Engine core init|EngineDeadError|CancelledError|see stack trace|See root cause", re.I)
+# The line after a traceback's last frame, which names the exception whatever that is called.
+_TRACEBACK = "traceback (most recent call last)"
+_ANY_EXCEPTION = re.compile(r"(?:\w+\.)*[A-Z][a-z]\w*(?:: \S|$)")
+_LONGEST_TRACEBACK = 30_000
+_NOT_A_CAUSE = re.compile(
+    r"Engine core init|KeyboardInterrupt|SystemExit|EngineDeadError|CancelledError|see stack trace|See root cause", re.I
+)
 _STARTED = "application startup complete"
 
 
@@ -36,6 +43,10 @@ class Diagnosis:
     evidence: str
     cause: str
     fix: str
+
+    @property
+    def is_specific(self) -> bool:
+        return self.kind not in ("wrapper_only", "unknown", "engine_dead")
 
     def __str__(self) -> str:
         return f"Cause ({self.kind}): {self.cause}\nFix: {self.fix}\nEvidence: {self.evidence}"
@@ -61,7 +72,7 @@ def diagnose(log: str | bytes | os.PathLike[str]) -> Diagnosis | None:
 def explain(log: str, symptom: str, fix: str | None = None) -> str:
     """The body of a server's error. Where no rule knows the cause, the end of the log stands before the fix."""
     found = diagnose(log)
-    if found and found.kind not in ("wrapper_only", "unknown", "engine_dead"):
+    if found and found.is_specific:
         return str(found)
     if found and found.kind != "wrapper_only":
         verdict = str(found)
@@ -143,10 +154,13 @@ class _Scan:
                 return
 
     def _look_for_exception(self, text: str, lowered: str, start: int) -> None:
-        for begin, end in _lines_with(_EXCEPTION_MARKS, lowered, start):
+        for begin, end in _lines_with((*_EXCEPTION_MARKS, _TRACEBACK), lowered, start):
+            pattern = _EXCEPTION
+            if _TRACEBACK in lowered[begin:end]:
+                pattern, (begin, end) = _ANY_EXCEPTION, _end_of_traceback(text, begin, end)
             line = text[begin:end]
             message = _message(line)
-            if _EXCEPTION.match(message) and not _is_mild(line) and not _NOT_A_CAUSE.search(message):
+            if pattern.match(message) and not _is_mild(line) and not _NOT_A_CAUSE.search(message):
                 if "validation error" in message:  # pydantic's reason is on the lines below
                     message = " ".join([message, *map(_message, text[end : end + 600].splitlines()[1:3])])
                 unknown = Diagnosis(
@@ -161,6 +175,17 @@ class _Scan:
                     self._exception = _Finding(self._offset + begin, unknown, rank)
                 if rank == Rank.UNKNOWN:
                     return
+
+
+def _end_of_traceback(text: str, begin: int, end: int) -> tuple[int, int]:
+    """The first line after this one that is not indented beyond it."""
+    margin = text[begin:end].lower().find(_TRACEBACK)
+    at = end + 1
+    for line in text[at : at + _LONGEST_TRACEBACK].split("\n"):
+        if line[margin : margin + 1].strip():
+            return at, at + min(len(line), _LONGEST_LINE)
+        at += len(line) + 1
+    return begin, end
 
 
 def _is_mild(line: str) -> bool:

@@ -15,6 +15,7 @@ from typing import Any
 from spark_llm.engine.thinking import Thinking
 from spark_llm.host.facts import ModelFacts
 from spark_llm.host.model_files import content_hash, describe, loadable_files, module_folders
+from spark_llm.host.repositories import adapter_and_tokenizer_commits
 from spark_llm.host.spec import ServerSpec
 from spark_llm.transport.messages import SIMULATED, ServerInfo
 
@@ -69,7 +70,7 @@ def profile(spec: ServerSpec, probed: ModelFacts | None) -> ModelProfile:
     model = probed or (ModelFacts(**describe(spec.model, None, None)) if is_folder else ModelFacts())
     described = [model.identity or spec.model, _with_paths_replaced(options_that_count(spec.engine_args), content_hash)]
     identity = hashlib.sha256(json.dumps(described, sort_keys=True, default=str).encode()).hexdigest()
-    variant = SIMULATED if spec.is_simulated else model.modules_hash
+    variant = SIMULATED if spec.is_simulated else "".join([model.modules_hash, *adapter_and_tokenizer_commits(spec)])
     return ModelProfile(
         identity, thinking_of(spec, model), variant, model.identity and model.identity.rpartition("@")[2]
     )
@@ -95,7 +96,7 @@ def file_stamps(spec: ServerSpec) -> object:
             for file in loadable_files(folder)
         ]
 
-    return _with_paths_replaced([spec.model, options_that_count(spec.engine_args)], stamps)
+    return _with_paths_replaced([spec.model, options_that_count(spec.engine_args)], stamps), spec.commits
 
 
 def _with_paths_replaced(value: Any, read: Callable[[Path], object]) -> Any:

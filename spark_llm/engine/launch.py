@@ -7,11 +7,13 @@ import os
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from spark_llm.engine import sizing, versions
 from spark_llm.engine.presets import Preset, presets_for
 from spark_llm.errors import ConfigError
+from spark_llm.host import repositories
 from spark_llm.host.facts import HostFacts
 from spark_llm.host.spec import ServerSpec
 from spark_llm.transport.messages import Address
@@ -19,6 +21,17 @@ from spark_llm.transport.messages import Address
 # These go by environment, where other users cannot read them.
 _SECRET_OPTIONS = ("api_key", "hf_token")
 _JSON_LISTS = ("allowed_origins", "allowed_methods", "allowed_headers")
+
+
+@dataclass(frozen=True)
+class Member:
+    """One engine of a group."""
+
+    rank: int
+    master_host: str
+    master_port: int
+    own_address: str
+    interface: str | None
 
 
 @dataclass(frozen=True)
@@ -31,6 +44,8 @@ class Place:
     cache_slot: int
     api_key: str = field(default_factory=lambda: secrets.token_urlsafe(32), repr=False)
     """For a port that was given no key."""
+    member: Member | None = None
+    adapter_folders: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -51,8 +66,8 @@ def listens_on_port(spec: ServerSpec, facts: HostFacts) -> bool:
 
 def plan_launch(spec: ServerSpec, facts: HostFacts, inherited: Mapping[str, str], place: Place) -> Launch:
     engine, version = facts.engine, facts.engine.version if facts.engine else None
-    if facts.gpu_problem:
-        raise ConfigError(facts.gpu_problem)
+    if problem := facts.run_folder_problem or facts.gpu_problem:
+        raise ConfigError(problem)
     if engine and engine.problem:
         raise ConfigError(f"{engine.python} {engine.problem}. Pass python= an interpreter that has vLLM.")
     presets = presets_for(spec, facts)
@@ -63,7 +78,10 @@ def plan_launch(spec: ServerSpec, facts: HostFacts, inherited: Mapping[str, str]
     for preset in presets:
         args.update(preset.args)
         environment.update(preset.env)
-    args.update(_translated(spec, facts))
+    args.update(_translated(spec, facts), **repositories.pinned_arguments(spec, place.adapter_folders))
+    if member := place.member:
+        args.update(_group_arguments(spec, member))
+        environment.update(_group_variables(member, inherited))
     if (args.get("data_parallel_size") or 1) > 1 and not versions.has(version, "fixed_port_with_data_parallel"):
         del environment["VLLM_PORT"]
     environment.update({name: value for name, value in spec.env.items() if not name.endswith("VISIBLE_DEVICES")})
@@ -73,7 +91,9 @@ def plan_launch(spec: ServerSpec, facts: HostFacts, inherited: Mapping[str, str]
         fix = sizing.how_to_stop(co_tenants, spec.application) if co_tenants else "Free it, or shrink the RAPIDS pool."
         raise ConfigError(f"The GPU's memory is taken. {fix}")
 
-    if listens_on_port(spec, facts):
+    if member and member.rank:
+        address, public_url = Address("http://localhost", place.socket), None  # nothing listens there
+    elif listens_on_port(spec, facts):
         host = args.get("host") or "127.0.0.1"
         args.update(host=host, port=place.port)
         if not spec.keyless:
@@ -86,7 +106,8 @@ def plan_launch(spec: ServerSpec, facts: HostFacts, inherited: Mapping[str, str]
         address, public_url = Address("http://localhost", place.socket, environment.get("VLLM_API_KEY")), None
 
     if engine:
-        head = [engine.python, *versions.launch_arguments(engine.modules, engine.distribution, spec.model)]
+        start = versions.serve_arguments if member else partial(versions.launch_arguments, engine.modules)
+        head = [engine.python, *start(engine.distribution, spec.model)]
     else:
         head = [*(spec.command or ()), spec.model]
     command = head + flags(args, version)
@@ -94,6 +115,20 @@ def plan_launch(spec: ServerSpec, facts: HostFacts, inherited: Mapping[str, str]
         args.get("data_parallel_size") or 1
     )
     return Launch(command, environment, address, public_url, capacity, share, presets)
+
+
+def _group_arguments(spec: ServerSpec, member: Member) -> dict[str, Any]:
+    args: dict[str, Any] = {"nnodes": spec.group_size, "node_rank": member.rank, "distributed_executor_backend": "mp"}
+    args.update(master_addr=member.master_host, master_port=member.master_port)
+    return {**args, "headless": True, "api_server_count": None, "host": None, "port": None} if member.rank else args
+
+
+def _group_variables(member: Member, inherited: Mapping[str, str]) -> dict[str, str]:
+    """They keep the engines' ports to the network on which the driver is, as far as vLLM allows."""
+    variables = {"VLLM_HOST_IP": member.own_address}
+    if member.interface:
+        variables.update(GLOO_SOCKET_IFNAME=member.interface, NCCL_SOCKET_IFNAME=f"={member.interface}")
+    return {name: inherited.get(name, value) for name, value in variables.items()}
 
 
 def flags(args: Mapping[str, Any], version: str | None) -> list[str]:

@@ -20,6 +20,7 @@ from spark_llm.host.spec import ServerSpec
 _AS_GOOD_AS_EMPTY = 0.96
 CPU_CAPACITY = 64
 CPU_CONTEXT = 8192
+_CPU_TOKENS_A_STEP = 2048
 _CORES_AN_API_SERVER = 4
 _MOST_API_SERVERS = 4
 
@@ -64,16 +65,19 @@ def presets_for(spec: ServerSpec, facts: HostFacts) -> list[Preset]:
 
 def _for_hardware(spec: ServerSpec, facts: HostFacts) -> Iterator[Preset]:
     version = facts.engine.version if facts.engine else None
+    split = sizing.parallelism(spec, len(facts.gpus))
+    if spec.group_size > 1:
+        yield Preset("group", {name: split[name] for name in ("tensor_parallel_size", "pipeline_parallel_size")})
     if facts.on_cpu:
         yield _cpu(spec, facts)
         return
     args: dict[str, Any] = {}
     if len(facts.gpus) > 1:
-        args["tensor_parallel_size"] = sizing.tensor_parallelism(spec.engine_args, len(facts.gpus))
+        args["tensor_parallel_size"] = sizing.tensor_parallelism(split, len(facts.gpus))
     if any(sizing.share_left(gpu, facts, spec) < _AS_GOOD_AS_EMPTY for gpu in facts.gpus):
         args["gpu_memory_utilization"] = sizing.share_that_fits(facts, spec)
     yield Preset("gpus", args)
-    if length := _context_that_fits({**args, **spec.engine_args}, facts):
+    if length := _context_that_fits({**args, **split}, facts):
         yield Preset("context", {"max_model_len": length})
 
     if (count := api_servers(spec, facts)) > 1:
@@ -111,7 +115,7 @@ def api_servers(spec: ServerSpec, facts: HostFacts) -> int:
         and versions.has_serve_command(engine.modules, engine.distribution)
         and versions.has(engine.version, "api_server_count")
     )
-    if not (can_start_more or spec.is_simulated) or facts.on_cpu or "data_parallel_size" in spec.engine_args:
+    if not can_start_more or facts.on_cpu or "data_parallel_size" in spec.engine_args:
         return 1
     return max(1, min(_MOST_API_SERVERS, (spec.executor_cores or facts.cores) // _CORES_AN_API_SERVER))
 
@@ -130,6 +134,11 @@ def _cpu(spec: ServerSpec, facts: HostFacts) -> Preset:
     # Left to itself the engine pins every server to the first core and claims most of the memory.
     bind = "nobind" if versions.has(facts.engine.version if facts.engine else None, "unbound_cpu_threads") else "all"
     env = {"VLLM_CPU_OMP_THREADS_BIND": bind, "OMP_NUM_THREADS": str(facts.cores)}
+    if spec.group_size > 1:  # eager mode skips the warm-up that gives a later stage its buffers
+        args.update(enforce_eager=None, compilation_config={"mode": 1, "backend": "eager"})
+        env["TORCHDYNAMO_DISABLE"] = "1"
+    if length and not model.is_pooling:  # with a seed, a prompt that is read in parts crashes the engine
+        args.update(enable_chunked_prefill=False, max_num_batched_tokens=max(length, _CPU_TOKENS_A_STEP))
     # A separate worker process, and threads that spin while they wait, take cores from the model and from Spark.
     env.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", OMP_WAIT_POLICY="PASSIVE")
     if "kv_cache_memory_bytes" not in spec.engine_args:

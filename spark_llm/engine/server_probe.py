@@ -3,23 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
-import re
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
 
 import httpx
 import msgspec
+from prometheus_client.parser import text_string_to_metric_families
 
 from spark_llm.engine import chat_frame, markers, versions
 from spark_llm.errors import ConfigError, ServerLostError
 from spark_llm.transport.messages import (
     CHAT,
-    COMPLETIONS,
     DETOKENIZE,
-    EMBEDDINGS,
-    SCORE,
     TOKENIZE,
     VARIANT_HEADER,
     Address,
@@ -27,7 +24,7 @@ from spark_llm.transport.messages import (
     Request,
     ServerInfo,
 )
-from spark_llm.transport.replies import as_received
+from spark_llm.transport.routes import INFERENCE_ROUTES, ROUTES, as_received
 
 _FIRST_CONTACT = 15.0
 _SWITCHES = {"enable_thinking": False, "thinking": False}
@@ -37,7 +34,6 @@ _REFUSALS = {
     "temperature": "temperature",
     "chat_template_kwargs": "chat_template",
 }
-_METRIC = re.compile(r"^vllm:(\w+?)(?:_total)?(?:\{.*\})? ([-+.\de]+)$", re.M)
 
 
 def connect(address: Address, timeout: float = 5.0) -> httpx.Client:
@@ -57,13 +53,7 @@ def connect(address: Address, timeout: float = 5.0) -> httpx.Client:
 
 
 def trivial_request(model: str, route: str) -> Request:
-    bodies: dict[str, dict[str, Any]] = {
-        CHAT: {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1, "temperature": 0},
-        COMPLETIONS: {"prompt": "Hi", "max_tokens": 1, "temperature": 0},
-        EMBEDDINGS: {"input": ["Hi"]},
-        SCORE: {"text_1": ["Hi"], "text_2": ["Hi"]},
-    }
-    return Request(route, msgspec.json.encode({"model": model, **bodies[route]}))
+    return Request(route, msgspec.json.encode({"model": model, **ROUTES[route].trivial}))
 
 
 def describe(client: httpx.Client, model: str | None) -> ServerInfo:
@@ -109,7 +99,7 @@ def describe(client: httpx.Client, model: str | None) -> ServerInfo:
 def find_route(client: httpx.Client, address: Address, info: ServerInfo, timeout: float) -> tuple[ServerInfo, Reply]:
     """Sends one real request to each kind of route until one answers; else gives the most telling reply."""
     refusals = []
-    for route in (CHAT, COMPLETIONS, EMBEDDINGS, SCORE):
+    for route in INFERENCE_ROUTES:
         body, refused = msgspec.json.decode(trivial_request(info.model, route).body), []
         if route == CHAT and info.version and versions.has(info.version, "chat_template_kwargs"):
             body["chat_template_kwargs"] = _SWITCHES
@@ -154,15 +144,19 @@ def with_chat_template(client: httpx.Client, info: ServerInfo) -> ServerInfo:
 
 
 def read_metrics(client: httpx.Client) -> dict[str, float]:
-    """vLLM's counters, summed over their labels. Empty where there are none to be had."""
+    """vLLM's metrics, summed over their labels; of a share, the largest. Empty where there are none to be had."""
     try:
         text = client.get("/metrics").text
     except httpx.HTTPError:
         return {}
-    totals: dict[str, float] = {}
-    for name, value in _METRIC.findall(text):
-        totals[name] = totals.get(name, 0.0) + float(value)
-    return totals
+    # Nine lines in ten are the buckets of histograms.
+    wanted = "\n".join(line for line in text.splitlines() if line.startswith("vllm:") and "_bucket{" not in line)
+    values = defaultdict[str, list[float]](list)
+    with suppress(ValueError):
+        for family in text_string_to_metric_families(wanted):
+            for sample in family.samples:
+                values[sample.name.removeprefix("vllm:").removesuffix("_total")].append(sample.value)
+    return {name: max(each) if name.endswith("_perc") else sum(each) for name, each in values.items()}
 
 
 def describe_any(addresses: Sequence[Address], model: str | None, *, may_differ: bool = False) -> ServerInfo:

@@ -38,6 +38,16 @@ def tensor_parallelism(args: Mapping[str, Any], visible: int) -> int:
     return gpus_wanted(args, visible) // int((args.get(_PARALLELISM[1]) or 1) * (args.get(_PARALLELISM[2]) or 1))
 
 
+def parallelism(spec: ServerSpec, visible: int) -> dict[str, Any]:
+    """`engine_args`, with a group's defaults: tensor parallelism inside an executor, and a pipeline across them."""
+    args, each = dict(spec.engine_args), max(1, visible)
+    if spec.group_size > 1:
+        total, stages = each * spec.group_size, args.get("pipeline_parallel_size")
+        tensor = args.get("tensor_parallel_size") or (max(1, total // stages) if stages else each)
+        args.update(tensor_parallel_size=tensor, pipeline_parallel_size=stages or max(1, total // tensor))
+    return args
+
+
 def _first(config: Mapping[str, Any], *names: str) -> int | None:
     return next((config[name] for name in names if isinstance(config.get(name), int) and config[name]), None)
 

@@ -1,7 +1,7 @@
 """Everything that differs between vLLM's versions, in one place.
 
 The boundaries are the releases whose source was read: 0.5.0, 0.8.5, 0.10.1, 0.10.2, 0.12.0, 0.15.1, 0.19.0,
-0.28.0, 0.32.0 and 0.35.0. Between two of them a feature counts as absent, which is safe on both sides.
+0.20.0, 0.28.0, 0.32.0, 0.35.0 and 0.36.0. Between two of them a feature counts as absent, which is safe on both sides.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from packaging.version import InvalidVersion, Version
 
 from spark_llm.engine import grammar
 
-NEWEST = "0.35.0"
+NEWEST = "0.36.0"
 PROBE_KEY = "q7"
 
 _SINCE = {
@@ -41,7 +41,9 @@ _SINCE = {
     "large_cards_take_more": "0.8.5",
     "falls_back_to_float16": "0.10.1",
     "unbound_cpu_threads": "0.12.0",
-    "automatic_context": "0.15.1",
+    "automatic_context": "0.20.0",
+    "several_nodes": "0.12.0",
+    "token_ids_beside_speculation": "0.35.0",
     "fixed_port_with_data_parallel": "0.19.0",
     "all_schema_keywords": "0.28.0",
     "fits_max_tokens_to_context": "0.32.0",
@@ -74,10 +76,19 @@ def has_serve_command(modules: list[str], distribution: str) -> bool:
     return "entrypoints.cli.main" in modules and distribution == "vllm"
 
 
+def serve_arguments(distribution: str, model: str) -> list[str]:
+    """What follows `python` for `vllm serve` itself, which alone runs a group. A renamed build is lent its name."""
+    if distribution == "vllm":
+        return ["-m", "vllm.entrypoints.cli.main", "serve", model]
+    lent = f"lambda name, real=m.version: real({distribution!r} if name == 'vllm' else name)"
+    script = f"import importlib.metadata as m; m.version = {lent}; from vllm.entrypoints.cli.main import main; main()"
+    return ["-c", script, "serve", model]
+
+
 def launch_arguments(modules: list[str], distribution: str, model: str) -> list[str]:
     """What follows `python`."""
     if has_serve_command(modules, distribution):
-        return ["-m", "vllm.entrypoints.cli.main", "serve", model]
+        return serve_arguments(distribution, model)
     launcher = "entrypoints.launchers.api_server.entry"
     module = launcher if launcher in modules else "entrypoints.openai.api_server"
     return ["-m", f"vllm.{module}", "--model", model]

@@ -8,7 +8,7 @@ import resource
 import shutil
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from importlib import resources
@@ -22,6 +22,7 @@ from spark_llm.host import run_folder
 from spark_llm.host.environment import engine_python, inherited_environment
 from spark_llm.host.executor import Executor
 from spark_llm.host.gpus import Gpu, choose_gpus, read_hardware
+from spark_llm.host.ports import public_addresses
 from spark_llm.host.run_folder import Claim
 from spark_llm.host.spec import ServerSpec
 
@@ -97,6 +98,9 @@ class HostFacts:
     disk_bytes: int | None = None
     address_space_bytes: int | None = None
     variables: dict[str, str] = field(default_factory=dict)
+    run_folder_problem: str | None = None
+    host_gpus: int = 0
+    public_addresses: tuple[str, ...] = ()
 
     @property
     def on_cpu(self) -> bool:
@@ -109,6 +113,8 @@ _VARIABLES = ("VLLM_ENABLE_CUDA_COMPATIBILITY", "TIKTOKEN_ENCODINGS_BASE", "HF_H
 def gather(spec: ServerSpec, executor: Executor, patient: bool = False) -> HostFacts:
     """A check can be skipped if a fact is slow to come. A launch cannot, so it is patient."""
     timeout = _PROBE_SECONDS * (6 if patient else 1)
+    if problem := run_folder.problem():
+        return HostFacts(executor.id, executor.host, run_folder_problem=problem)
     environment = inherited_environment(spec)
     engine = model = None
     if spec.command is None:
@@ -146,6 +152,8 @@ def gather(spec: ServerSpec, executor: Executor, patient: bool = False) -> HostF
         disk_bytes=_free_bytes(model.cache_folder) if model and model.cache_folder else None,
         address_space_bytes=None if address_space == resource.RLIM_INFINITY else address_space,
         variables={name: environment[name] for name in _VARIABLES if name in environment},
+        host_gpus=len(hardware.gpus),
+        public_addresses=public_addresses(),
     )
 
 
@@ -160,14 +168,21 @@ def probe_engine(python: str, environment: Mapping[str, str], timeout: float) ->
 
 
 def probe_model(spec: ServerSpec, environment: Mapping[str, str], timeout: float) -> ModelFacts:
-    question = json.dumps([spec.model, spec.engine_args.get("revision"), spec.engine_args.get("download_dir")])
-    ours = {**environment, "PYTHONPATH": os.pathsep.join(sys.path)}
+    args, commit = spec.engine_args, spec.commits.get(spec.model)
+    question = "describe", spec.model, args.get("revision"), args.get("download_dir"), commit
     try:
-        return ModelFacts(**_run([sys.executable, "-m", "spark_llm.host.model_files"], question, ours, timeout))
+        found = ask_about_files(question, environment, timeout)
     except subprocess.TimeoutExpired:
-        return ModelFacts("unreadable", f"no answer in {timeout:g} s")
+        found = {"problem": "unreadable", "detail": f"no answer in {timeout:g} s"}
     except (OSError, ValueError) as error:
-        return ModelFacts("unreadable", str(error))
+        found = {"problem": "unreadable", "detail": str(error)}
+    return ModelFacts(**{**found, **({"identity": f"{spec.model}@{commit}"} if commit else {})})
+
+
+def ask_about_files(question: Sequence[object], environment: Mapping[str, str], timeout: float) -> dict[str, Any]:
+    """Calls a function of `model_files` in a process of its own, since the Hub's client reads its variables once."""
+    ours = {**environment, "PYTHONPATH": os.pathsep.join(sys.path)}
+    return _run([sys.executable, "-m", "spark_llm.host.model_files"], json.dumps(question, default=str), ours, timeout)
 
 
 def _run(command: list[str], text: str, environment: Mapping[str, str], timeout: float) -> dict[str, Any]:

@@ -85,11 +85,54 @@ def _tensor_middles(stream: IO[bytes]) -> list[int]:
         return []
 
 
-def describe_repository(name: str, revision: str | None, download_dir: str | None) -> dict[str, Any]:
+def commits(wanted: dict[str, str | None], download_dir: str | None) -> dict[str, Any]:
+    """For each repository's revision, its commit: by the Hub, or else by the cache. Unknown ones are left out."""
     import huggingface_hub as hub
+
+    found, is_limited = {}, False
+    for name, revision in wanted.items():
+        try:
+            found[name] = hub.HfApi().model_info(name, revision=revision, timeout=4).sha
+        except Exception as error:
+            try:
+                found[name] = _ref(name, revision, download_dir).read_text().strip()
+            except OSError:
+                is_limited |= _status_of(error) == 429
+    return {"commits": {name: commit for name, commit in found.items() if commit}, "is_limited": is_limited}
+
+
+def snapshots(commits: dict[str, str]) -> dict[str, Any]:
+    """Downloads whole repositories, and gives their folders. None while the Hub limits the rate."""
+    import huggingface_hub as hub
+
+    try:
+        return {"folders": {name: hub.snapshot_download(name, revision=commit) for name, commit in commits.items()}}
+    except Exception as error:
+        if _status_of(error) != 429:
+            raise
+        return {"folders": None}
+
+
+def _status_of(error: BaseException | None) -> int | None:
+    if error is None:
+        return None
+    return getattr(getattr(error, "response", None), "status_code", None) or _status_of(error.__cause__)
+
+
+def _cache_of(name: str, download_dir: str | None) -> Path:
     from huggingface_hub.constants import HF_HUB_CACHE
 
-    cache = Path(download_dir or HF_HUB_CACHE) / f"models--{name.replace('/', '--')}"
+    return Path(download_dir or HF_HUB_CACHE) / f"models--{name.replace('/', '--')}"
+
+
+def _ref(name: str, revision: str | None, download_dir: str | None) -> Path:
+    return _cache_of(name, download_dir) / "refs" / (revision or "main")
+
+
+def describe_repository(name: str, revision: str | None, download_dir: str | None) -> dict[str, Any]:
+    import huggingface_hub as hub
+
+    cache = _cache_of(name, download_dir)
     facts: dict[str, Any] = {"cache_folder": str(cache)}
     is_listed = False
     try:
@@ -104,8 +147,10 @@ def describe_repository(name: str, revision: str | None, download_dir: str | Non
         problems = {"GatedRepoError": "gated", "RepositoryNotFoundError": "unknown", "HFValidationError": "unknown"}
         kind = {**problems, "RevisionNotFoundError": "revision"}.get(type(error).__name__, "unreadable")
         # A mirror of the hub says only this of a repository that it lacks.
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        if kind == "unreadable" and status in (403, 404) and not is_listed and not _has_config(name, revision):
+        status = _status_of(error)
+        if status == 429:
+            kind = "rate_limited"
+        elif kind == "unreadable" and status in (403, 404) and not is_listed and not _has_config(name, revision):
             kind = "unknown"
         return {**facts, "problem": kind, "detail": (str(error).strip().splitlines() or [""])[0][:200]}
     sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
@@ -150,7 +195,7 @@ def _contents(folder: Path, sizes: dict[str, int]) -> dict[str, Any]:
     return facts
 
 
-def describe(model: str, revision: str | None, download_dir: str | None) -> dict[str, Any]:
+def describe(model: str, revision: str | None, download_dir: str | None, commit: str | None = None) -> dict[str, Any]:
     try:
         if os.path.exists(model):
             return describe_folder(Path(model))
@@ -160,8 +205,17 @@ def describe(model: str, revision: str | None, download_dir: str | None) -> dict
         return {"problem": "missing_path"}
     if ":" in model or model.count("/") > 1 or os.environ.get("VLLM_USE_MODELSCOPE"):
         return {"problem": "unreadable", "detail": "not a folder or a Hugging Face repository"}
-    return describe_repository(model, revision, download_dir)
+    found = describe_repository(model, commit or revision, download_dir)
+    if commit and commit != revision and "config" in found:
+        # The Hub's client notes a branch's commit only when asked for the branch. A later start offline needs that.
+        with suppress(OSError):
+            (ref := _ref(model, revision, download_dir)).parent.mkdir(parents=True, exist_ok=True)
+            if not ref.exists() or ref.read_text() != commit:
+                ref.write_text(commit)
+    return found
 
 
 if __name__ == "__main__":
-    print(json.dumps(describe(*json.load(sys.stdin))))
+    asked, *arguments = json.load(sys.stdin)
+    functions: dict[str, Any] = {"describe": describe, "commits": commits, "snapshots": snapshots}
+    print(json.dumps(functions[asked](*arguments)))

@@ -7,11 +7,14 @@ without an error. So each choice is held as an abstract socket, which goes when 
 from __future__ import annotations
 
 import fcntl
+import ipaddress
 import itertools
 import os
 import socket
 from collections.abc import Iterable
 from contextlib import suppress
+
+import psutil
 
 from spark_llm.errors import ConfigError
 
@@ -52,6 +55,11 @@ class Reservations:
             self._port = self._hold("port", (port for port in candidates if _is_free(host, port)))
         return self._port
 
+    def master_port(self) -> int:
+        """Where a group's engines meet: the end of this server's range, which vLLM counts up from its start."""
+        last = self.internal_port - 10 + _PORTS_A_SLOT - 1
+        return next((port for port in range(last, last - 20, -1) if _is_free("", port)), last)
+
     def _hold(self, kind: str, numbers: Iterable[int]) -> int:
         for number in numbers:
             holder = socket.socket(socket.AF_UNIX)
@@ -73,3 +81,17 @@ def _is_free(host: str, port: int) -> bool:
         except OSError:
             return False
     return True
+
+
+def interface_of(address: str) -> str | None:
+    return _interfaces().get(address)
+
+
+def public_addresses() -> tuple[str, ...]:
+    return tuple(address for address in _interfaces() if ipaddress.ip_address(address).is_global)
+
+
+def _interfaces() -> dict[str, str]:
+    """By each of this host's addresses."""
+    listed, families = psutil.net_if_addrs().items(), (socket.AF_INET, socket.AF_INET6)
+    return {one.address.partition("%")[0]: name for name, own in listed for one in own if one.family in families}

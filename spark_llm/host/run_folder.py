@@ -8,6 +8,7 @@ import os
 import shutil
 import signal
 import stat
+import tempfile
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -20,6 +21,7 @@ from spark_llm.host.spec import ServerSpec
 
 # A socket's path may have 107 bytes, and vLLM names its own with 36. TMPDIR can be far too long for that.
 _LONGEST_ROOT = 46
+_FILES_NEEDED = 8
 
 
 @dataclass(frozen=True)
@@ -39,17 +41,40 @@ class Claim:
 def root() -> Path:
     chosen = os.environ.get("SPARK_LLM_RUN_DIR")
     parents = [chosen] if chosen else ["/tmp", "/var/tmp", "/dev/shm"]
+    reason = ""
     for parent in parents:
         folder = Path(parent) / f"spark-llm-{os.getuid()}"
-        with suppress(OSError):
+        try:
             folder.mkdir(0o700, exist_ok=True)
             found = folder.lstat()
             is_private = stat.S_ISDIR(found.st_mode) and found.st_uid == os.getuid() and not found.st_mode & 0o77
             if is_private and len(os.fsencode(folder)) <= _LONGEST_ROOT:
                 return folder
+        except OSError as error:
+            reason = f" ({error.strerror})"
     raise ServerStartError(
-        f"No private folder for the server's socket could be made in {', '.join(parents)}. "
+        f"No private folder for the server's socket could be made in {', '.join(parents)}{reason}. "
         "Set spark.executorEnv.SPARK_LLM_RUN_DIR to a writable local folder of at most 25 characters."
+    )
+
+
+def problem() -> str | None:
+    """Why a server's folder could not be made. It needs a few files, and a disk can run out of those too."""
+    try:
+        with tempfile.TemporaryDirectory(dir=(parent := root())) as trial:
+            for number in range(_FILES_NEEDED):
+                Path(trial, str(number)).touch()
+    except ServerStartError as error:
+        return str(error)
+    except OSError as error:
+        return _cannot_write(parent, error)
+    return None
+
+
+def _cannot_write(folder: Path, error: OSError) -> str:
+    return (
+        f"The server's sockets and log cannot be made in {folder}: {error.strerror}. Free space and inodes there "
+        "(df -h, df -i), or set spark.executorEnv.SPARK_LLM_RUN_DIR to another local folder."
     )
 
 
@@ -68,7 +93,10 @@ class RunFolder:
 
     def lock(self) -> int | None:
         """A descriptor that holds the folder, or None if another process does. It dies with its holders."""
-        self.path.mkdir(0o700, exist_ok=True)
+        try:
+            self.path.mkdir(0o700, exist_ok=True)
+        except OSError as error:
+            raise ServerStartError(_cannot_write(self.path.parent, error)) from None
         try:
             descriptor = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
         except FileNotFoundError:
@@ -102,6 +130,12 @@ class RunFolder:
             with suppress(OSError):
                 os.killpg(claim.pid, signal.SIGKILL)
         self.write_claim(None)
+
+    def touch(self) -> None:
+        """Cleaners of /tmp go by age."""
+        with suppress(OSError):
+            for path in self.path.iterdir():
+                os.utime(path)
 
     def is_ours(self) -> bool:
         """Whether the path still leads to the folder that we locked, and not to a successor's."""

@@ -34,10 +34,14 @@ class ServerSpec:
     keyless: bool = False
     executor_cores: int | None = None
     """None where an executor has all the cores of its host."""
+    group_size: int = 1
+    """The executors that one server spans."""
+    commits: Mapping[str, str] = field(default_factory=dict)
+    """Of each repository that the server loads, as `start()` found it. Not part of `key`."""
 
     @cached_property
     def key(self) -> str:
-        described = json.dumps(asdict(self), sort_keys=True, default=str)
+        described = json.dumps({**asdict(self), "commits": None}, sort_keys=True, default=str)
         return hashlib.sha256(described.encode()).hexdigest()[:10]
 
     @property
@@ -58,13 +62,21 @@ class Lease:
     startup_timeout: float = 900.0
     idle_timeout: float | None = 1800.0
     stall_timeout: float = 120.0
+    ships_logs: bool = False
+    may_forward: bool = True
+    """Whether another executor's server may take over from one that has failed."""
 
     @property
     def stopped_conf(self) -> str:
         """Session confs reach tasks as local properties, so even a new executor learns of `stop()`."""
         return f"spark.llm.stopped.{self.id}"
 
-    def stopped_error(self) -> ServerLostError:
+    def stopped_error(self, *, is_started_again: bool = False) -> ServerLostError:
+        if is_started_again:
+            return ServerLostError(
+                f"This function was made before the servers for {self.spec.model} were stopped, and belongs to those "
+                "earlier ones. Call llm.udf() again after start(), and make the column again."
+            )
         return ServerLostError(
             f"The servers for {self.spec.model} were stopped before this DataFrame was evaluated. "
             "Spark is lazy: a UDF runs when the DataFrame is shown, collected or written, not when it is "

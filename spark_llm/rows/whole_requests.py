@@ -18,10 +18,10 @@ from spark_llm.rows.recipe import Recipe
 from spark_llm.rows.text import media
 from spark_llm.rows.text.message_parts import restored_parts
 from spark_llm.rows.typed.structured import Shape
-from spark_llm.transport.messages import CHAT, COMPLETIONS, EMBEDDINGS, Transport
+from spark_llm.transport.messages import CHAT, EMBEDDINGS, Transport
 from spark_llm.transport.replies import Usage, decode
+from spark_llm.transport.routes import OPENAI_ROUTES
 
-ROUTES = (CHAT, COMPLETIONS, EMBEDDINGS)
 IS_TOO_LONG = "spark_llm_too_long"
 """The key of a line that stands in for one past the limit."""
 _TOO_LONG = f"The line has over {limits.LINE_CHARACTERS:,} characters. Split its request, or scale its images down."
@@ -47,8 +47,8 @@ def read_line(text: str | bytes, *, was_inferred: bool = False) -> Line:
             return Line(name, problem=_TOO_LONG)
         if name is None:
             return Line(None, problem="The line has no custom_id.")
-        if str(line.get("method") or "POST").upper() != "POST" or url not in ROUTES:
-            return Line(name, problem=f"A request must be a POST to one of {', '.join(ROUTES)}.")
+        if str(line.get("method") or "POST").upper() != "POST" or url not in OPENAI_ROUTES:
+            return Line(name, problem=f"A request must be a POST to one of {', '.join(OPENAI_ROUTES)}.")
         if not isinstance(body, dict):
             return Line(name, problem="The body must be a JSON object.")
         if body.get("stream"):

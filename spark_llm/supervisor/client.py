@@ -12,7 +12,17 @@ from spark_llm.errors import ServerLostError
 from spark_llm.host.executor import Executor
 from spark_llm.host.run_folder import RunFolder
 from spark_llm.host.spec import Lease
-from spark_llm.supervisor.protocol import Hello, Inquire, MessageStream, Ready, Replied, Report, Send, Status
+from spark_llm.supervisor.protocol import (
+    EndOfInput,
+    Hello,
+    Inquire,
+    MessageStream,
+    Ready,
+    Replied,
+    Report,
+    Send,
+    Status,
+)
 from spark_llm.supervisor.spawn import connect, connect_or_start
 from spark_llm.transport.driver_link import ServerStatus
 from spark_llm.transport.messages import Reply, Request, Sender
@@ -21,10 +31,12 @@ _TAKEOVERS = 3
 
 
 @asynccontextmanager
-async def ensure(lease: Lease, executor: Executor, sender: Sender | None = None) -> AsyncIterator[SupervisorClient]:
+async def ensure(
+    lease: Lease, executor: Executor, sender: Sender | None = None, *, needs_own: bool = False
+) -> AsyncIterator[SupervisorClient]:
     """The one way to a server. It gives a client once the server is ready, and starts what is not running."""
     sender = sender or Sender()
-    client = SupervisorClient(lease, executor, sender, *await _greet(lease, executor, sender))
+    client = SupervisorClient(lease, executor, sender, *await _greet(lease, executor, sender, needs_own))
     try:
         yield client
     finally:
@@ -46,7 +58,7 @@ class SupervisorClient:
     """If the supervisor dies, a new one is started and gets the unanswered requests."""
 
     def __init__(self, lease: Lease, executor: Executor, sender: Sender, stream: MessageStream, ready: Ready) -> None:
-        self.address, self.status, self.info = ready.address, ready.status, ready.status.info
+        self.address, self.status, self.info = ready.address, ready.status, ready.info
         self._lease = lease
         self._executor = executor
         self._sender = sender._replace(identity=sender.identity or self.info.loaded)
@@ -68,6 +80,9 @@ class SupervisorClient:
     def report(self, counts: dict[str, int], examples: dict[str, str]) -> None:
         self._stream.send(Report(counts, examples))
 
+    def end_of_input(self) -> None:
+        self._stream.send(EndOfInput())
+
     async def close(self) -> None:
         self._reading.cancel()
         await self._stream.close()
@@ -83,7 +98,7 @@ class SupervisorClient:
                     if not (reply := self._open.pop(message.number)[1]).done():
                         reply.set_result(message.reply)
                 await self._stream.close()
-                self._stream = (await _greet(self._lease, self._executor, self._sender))[0]
+                self._stream = (await _greet(self._lease, self._executor, self._sender, False))[0]
                 for number, (request, _) in self._open.items():
                     self._stream.send(Send(number, request))
             raise _supervisor_lost(self._executor)
@@ -94,11 +109,11 @@ class SupervisorClient:
                     reply.set_exception(error)
 
 
-async def _greet(lease: Lease, executor: Executor, sender: Sender) -> tuple[MessageStream, Ready]:
+async def _greet(lease: Lease, executor: Executor, sender: Sender, needs_own: bool) -> tuple[MessageStream, Ready]:
     for _ in range(_TAKEOVERS):
         stream, answer = await connect_or_start(lease, executor), None
         try:
-            stream.send(Hello(pickle.dumps(lease), sender))
+            stream.send(Hello(pickle.dumps(lease), sender, needs_own))
             async with aclosing(stream.receive()) as messages:
                 if isinstance(answer := await anext(messages, None), Ready):
                     return stream, answer

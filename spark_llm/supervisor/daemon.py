@@ -15,6 +15,7 @@ import signal
 import socket
 import sys
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -27,12 +28,19 @@ from spark_llm.host.executor import Executor
 from spark_llm.host.run_folder import RunFolder
 from spark_llm.host.spec import Lease
 from spark_llm.stats import Counts
-from spark_llm.supervisor import process_tree
-from spark_llm.supervisor.keeper import Replica
+from spark_llm.supervisor import peer_links, process_tree
+from spark_llm.supervisor.engine_log import UNSHIPPED_BYTES
+from spark_llm.supervisor.group import Follower
+from spark_llm.supervisor.keeper import EngineKeeper, Traffic
+from spark_llm.supervisor.launcher import Launcher
 from spark_llm.supervisor.protocol import (
+    EndOfInput,
     Failed,
+    Follow,
     Hello,
     Inquire,
+    Join,
+    Joined,
     Message,
     MessageStream,
     Ready,
@@ -41,11 +49,12 @@ from spark_llm.supervisor.protocol import (
     Send,
     Status,
 )
-from spark_llm.transport.cache import ReplyCache
-from spark_llm.transport.driver_link import Heartbeat, Instructions, LeaseQuery, ServerStatus
+from spark_llm.supervisor.router import Router
+from spark_llm.transport.driver_link import MAX_LINE, Heartbeat, Instructions, LeaseQuery, Peer, Role, ServerStatus
 from spark_llm.transport.messages import Sender
 
 _LAST_LOG_LINES = 200
+_LOG_BYTES_A_BEAT = MAX_LINE // 2
 # Requests of all tasks together. What does not fit waits in the workers, which hold it anyway.
 MAX_REQUEST_BYTES = 64 << 20
 
@@ -59,42 +68,60 @@ class Supervisor:
         self._executor = executor
         self._folder = folder
         self._counts = Counts()
-        self._server = Replica(lease, executor, folder)
-        self._cache = ReplyCache(self._server.dispatcher.send)
+        self._server_counts: Counter[str] = Counter()
+        """Retries, restarts and the server's load, which belong to no one call."""
+        self._launcher = Launcher(lease, executor, folder)
+        self._launcher.log.is_shipped = lease.ships_logs
+        self._keeper = EngineKeeper(self._launcher, self._server_counts, self._traffic)
+        self._router = Router(self._keeper, executor.id, self._server_counts)
         self._leases: set[str] = set()
         self._ending = asyncio.Event()
         self._ended = asyncio.Event()
         self._is_stop = False
-        self._ended_calls: list[str] = []
+        self._told = Instructions()
         self._senders: dict[MessageStream, Sender] = {}
+        self._reading: set[MessageStream] = set()
+        """The tasks that have yet to reach the end of their input."""
+        self._joined: set[MessageStream] = set()
+        self._role: Role | None = None
+        self._follower: Follower | None = None
+        self._following: asyncio.Task[None] | None = None
+        self._peer_listener: tuple[asyncio.Server, Peer] | None = None
+
+    @property
+    def _lease(self) -> Lease:
+        return self._launcher.lease
 
     async def run(self) -> None:
         self._show_life()
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             asyncio.get_running_loop().add_signal_handler(number, self._ending.set)
         Path(self._folder.control_socket).unlink(missing_ok=True)
-        listener = await asyncio.start_unix_server(self._serve_task, self._folder.control_socket, backlog=1024)
+        listener = await asyncio.start_unix_server(
+            lambda *ends: self._serve(MessageStream(*ends)), self._folder.control_socket, backlog=1024
+        )
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
-        serving = asyncio.create_task(self._server.run())
+        serving = asyncio.create_task(self._keeper.run())
         chores = [asyncio.create_task(chore) for chore in (self._watch_executor(), self._beat(), self._ending.wait())]
         await asyncio.wait([serving, *chores], return_when=asyncio.FIRST_COMPLETED)
         self._ending.set()
         listener.close()
         if self._is_stop:
-            for lease in self._leases:
+            for lease in {*self._leases, self._lease.id}:
                 self._executor.write_note(f"stopped-{lease}")
-            self._tell_all(self._server.lease.stopped_error())
+            self._tell_all(self._lease.stopped_error())
         elif serving.done():
             self._tell_all(ServerLostError(f"The supervisor failed: {serving.exception()!r}. Please report this."))
-        for task in (serving, *chores):
+        for task in filter(None, (self._following, serving, *chores)):
             task.cancel()
-        await asyncio.wait([serving])
+        await asyncio.wait([*filter(None, (self._following, serving))])
         self._folder.remove()
         self._ended.set()
-        if link := self._server.lease.link:
+        if link := self._lease.link:
             with suppress(OSError):
                 # The reaper ends last, and holds the connection until then.
-                last = await asyncio.to_thread(link.tell_on_close, Heartbeat(self._status(_LAST_LOG_LINES)), 2)
+                status = self._status(_LAST_LOG_LINES, _LOG_BYTES_A_BEAT)
+                last = await asyncio.to_thread(link.tell_on_close, Heartbeat(status), 2)
                 socket.send_fds(self._pulse, [b"."], [last.fileno()])
         await asyncio.sleep(0.05)  # for the last frames to leave
 
@@ -106,17 +133,30 @@ class Supervisor:
         self._is_stop = True
         self._ending.set()
 
-    async def _serve_task(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        stream = MessageStream(reader, writer)
+    def _traffic(self) -> Traffic:
+        dispatcher, tasks = self._router.own.dispatcher, len(self._senders) + len(self._joined)
+        in_flight = dispatcher.limiter.in_flight
+        return Traffic(tasks, bool(self._reading), in_flight, dispatcher.answered, dispatcher.poison_rows)
+
+    async def _serve(self, stream: MessageStream) -> None:
+        """A task of this executor, or another executor's supervisor."""
         work: set[asyncio.Task[None]] = set()
         try:
             async for message in stream.receive():
                 if isinstance(message, Report):
                     self._counts.add(message.counts, self._senders[stream].call, message.examples)
                     continue
+                if isinstance(message, EndOfInput):
+                    self._reading.discard(stream)
+                    continue
+                if isinstance(message, Follow):
+                    self._keeper.try_again(as_new=False)  # it may be the replacement of the one at fault
+                    await self._keeper.followers.serve(stream, message)
+                    break
                 if isinstance(message, Hello):
                     self._senders[stream] = message.sender
-                    self._server.tasks = len(self._senders)
+                    if message.sender.call:
+                        self._reading.add(stream)
                 task = asyncio.create_task(self._answer(stream, message))
                 work.add(task)
                 task.add_done_callback(work.discard)
@@ -132,7 +172,10 @@ class Supervisor:
             for task in work:
                 task.cancel()
             self._senders.pop(stream, None)
-            self._server.tasks = len(self._senders)
+            self._reading.discard(stream)
+            self._joined.discard(stream)
+            if not self._senders:
+                self._router.peers.hang_up()
             await stream.close()
 
     def _release(self, size: int, task: asyncio.Task[None]) -> None:
@@ -141,24 +184,23 @@ class Supervisor:
 
     async def _answer(self, stream: MessageStream, message: Message) -> None:
         try:
-            if isinstance(message, Send):
+            if isinstance(message, Send) and stream.is_remote:
+                stream.send(Replied(message.number, await self._router.cache.send(message.request)))
+            elif isinstance(message, Send):
                 request = message.request._replace(sender=self._senders[stream])
-                stream.send(Replied(message.number, await self._cache.send(request)))
+                stream.send(Replied(message.number, await self._router.send(request)))
             elif isinstance(message, Hello):
-                if message.sender.call in self._ended_calls:
-                    raise call_ended()
-                await self._admit(pickle.loads(message.pickled_lease))
-                assert self._server.engine
-                self._senders[stream] = message.sender._replace(
-                    identity=message.sender.identity or self._server.info.loaded
-                )
-                stream.send(Ready(self._server.engine.launch.address, self._status()))
+                stream.send(await self._greeted(stream, message))
+            elif isinstance(message, Join):
+                self._joined.add(stream)
+                await self._keeper.ready()
+                stream.send(Joined(self._keeper.info))
             elif isinstance(message, Inquire):
                 if message.stop:
                     self._stop()
                     await self._ended.wait()
-                await self._server.sample_metrics()
-                stream.send(Status(self._status(message.log_lines)))
+                await self._keeper.sample_metrics()
+                stream.send(Status(self._status(message.log_lines, UNSHIPPED_BYTES)))
         except SparkLLMError as error:
             # On any other end the connection just closes, and the task starts a new supervisor.
             if self._is_stop or not self._ending.is_set():
@@ -166,16 +208,29 @@ class Supervisor:
         except Exception as error:
             stream.send(Failed.of(ServerLostError(f"The supervisor failed: {error!r}. Please report this.")))
 
+    async def _greeted(self, stream: MessageStream, hello: Hello) -> Ready:
+        if hello.sender.call in self._told.ended_calls:
+            raise call_ended()
+        await self._admit(pickle.loads(hello.pickled_lease))
+        while hello.needs_own and not (self._follower and self._follower.state == "ready"):
+            if self._router.has_own_server:
+                await self._router.own_is_ready()
+                break
+            await asyncio.sleep(0.05)
+        address, info = await self._router.ready(hello.sender.identity)
+        self._senders[stream] = hello.sender._replace(identity=hello.sender.identity or info.loaded)
+        return Ready(address, info, self._status())
+
     async def _admit(self, lease: Lease) -> None:
         if lease.id not in self._leases:
             answer = await self._ask_driver(LeaseQuery(), lease=lease)
             if answer and answer.stop:
                 raise lease.stopped_error()
             self._leases.add(lease.id)
-            self._server.lease = lease
-            await self._server.reload_if_changed()
-            self._server.try_again()  # a new start() gives a server that failed for good another chance
-        await self._server.ready()
+            self._launcher.lease = lease
+            self._launcher.log.is_shipped |= lease.ships_logs
+            await self._keeper.reload_if_changed()
+            self._keeper.try_again(as_new=True)  # a new start() gives a server that failed for good another chance
 
     def _show_life(self) -> None:
         with suppress(OSError):
@@ -183,58 +238,90 @@ class Supervisor:
         asyncio.get_running_loop().call_later(1, self._show_life)
 
     async def _watch_executor(self) -> None:
-        reaper = os.getppid()
+        reaper, touched_at = os.getppid(), time.monotonic()
         while self._executor.is_alive() and os.getppid() == reaper and self._folder.is_ours():
-            if self._server.state == "idle":
-                self._cache.clear()
+            if self._keeper.state == "idle":
+                self._router.cache.clear()
+            if time.monotonic() - touched_at > 3600:
+                touched_at = time.monotonic()
+                self._folder.touch()
             await asyncio.sleep(0.5)
 
     async def _beat(self) -> None:
         """The driver holds each answer back until it has news, so `stop()` arrives at once."""
-        asked = Instructions()
-        touched_at = time.monotonic()
+        round = None
         while True:
-            lease = self._server.lease
-            answer = await self._ask_driver(Heartbeat(self._status(asked.log_lines), asked.round), timeout=30)
+            lease = self._lease
+            status = self._status(self._told.log_lines, _LOG_BYTES_A_BEAT)
+            answer = await self._ask_driver(Heartbeat(status, round), timeout=30)
             if answer is None:
+                self._launcher.log.put_back(status.new_log)
                 await asyncio.sleep(5)
-            elif answer.stop and lease is self._server.lease:
+            elif answer.stop and lease is self._lease:
                 self._stop()
                 await self._ended.wait()
-            else:
-                self._ended_calls = answer.ended_calls
-                for stream, sender in self._senders.items():
-                    if sender.call in self._ended_calls:
-                        stream.send(Failed.of(call_ended()))
-                if answer.round != asked.round:
+            elif not answer.stop:
+                await self._obey(answer)
+                if answer.round != round:
                     with suppress(asyncio.TimeoutError):
-                        await asyncio.wait_for(self._server.sample_metrics(), 1)
-                asked = answer
-            if time.monotonic() - touched_at > 3600:
-                # Cleaners of /tmp go by age.
-                touched_at = time.monotonic()
-                for path in self._folder.path.iterdir():
-                    with suppress(OSError):
-                        os.utime(path)
+                        await asyncio.wait_for(self._keeper.sample_metrics(), 1)
+                round = answer.round
+
+    async def _obey(self, told: Instructions) -> None:
+        self._told = told
+        for stream, sender in self._senders.items():
+            if sender.call in told.ended_calls:
+                stream.send(Failed.of(call_ended()))
+        if self._role and told.role != self._role:  # it was given up for lost. Its tasks will start a new supervisor
+            self._ending.set()
+        elif told.role and not self._role:
+            self._role, self._router.has_own_server = told.role, told.role.rank == 0
+            if told.role.rank:
+                self._follower = Follower(self._launcher, told.role.rank, lambda: self._told.head)
+                self._following = asyncio.create_task(self._follower.run())
+                self._following.add_done_callback(lambda _: self._ending.set())
+        if told.accepts_peers and self._router.has_own_server and not self._peer_listener and self._lease.link:
+            with suppress(OSError):  # the next heartbeat tries again
+                self._peer_listener = await peer_links.listen(self._lease.link.own_address(), self._key, self._serve)
+
+    def _key(self) -> bytes:
+        assert self._lease.link
+        return self._lease.link.secret
 
     async def _ask_driver(
         self, message: Heartbeat | LeaseQuery, timeout: float = 5, lease: Lease | None = None
     ) -> Instructions | None:
-        link = (lease or self._server.lease).link
+        link = (lease or self._lease).link
         return await asyncio.to_thread(link.ask, message, Instructions, timeout) if link else None
 
-    def _status(self, log_lines: int = 0) -> ServerStatus:
-        server, ours = self._server, self._counts
-        counts = Counts({**ours.total, **server.counts}, ours.by_call, ours.examples)
-        place = self._instance, self._executor.id, self._executor.host
+    def _status(self, log_lines: int = 0, new_log_bytes: int = 0) -> ServerStatus:
+        keeper, launcher, ours = self._keeper, self._launcher, self._counts
+        server = self._follower if self._follower and not self._ending.is_set() else keeper
         status = ServerStatus(
-            *place, server.state, server.info, counts, server.gpus, server.tasks, server.log.tail(log_lines)
+            instance=self._instance,
+            executor=self._executor.id,
+            host=self._executor.host,
+            state=server.state,
+            info=server.info,
+            counts=Counts({**ours.total, **self._server_counts}, ours.by_call, ours.examples),
+            gpus=launcher.gpus,
+            tasks=len(self._senders),
+            log=launcher.log.tail(log_lines),
+            role=self._role,
+            takes_requests=self._router.has_own_server,
+            peer=self._peer_listener and self._peer_listener[1],
+            queue=keeper.load.queue,
+            bottleneck=keeper.load.bottleneck,
+            trouble=keeper.trouble,
+            new_log=launcher.log.take_new(new_log_bytes),
         )
-        if engine := server.engine:
+        if engine := launcher.engine:
             status.progress, status.pid, status.capacity = engine.progress, engine.pid, engine.launch.capacity
+        if engine and status.takes_requests:
             status.url, status.socket = engine.launch.public_url, engine.launch.address.socket
-            is_public = any(server.lease.spec.engine_args.get(name) is not None for name in ("host", "port"))
-            status.api_key = server.own_key if is_public and engine.launch.address.api_key == server.own_key else None
+            is_public = any(self._lease.spec.engine_args.get(name) is not None for name in ("host", "port"))
+            if is_public and engine.launch.address.api_key == launcher.own_key:
+                status.api_key = launcher.own_key
         return status
 
 

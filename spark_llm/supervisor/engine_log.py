@@ -13,6 +13,7 @@ from typing import IO
 from spark_llm.host.spec import SECRET_NAME
 
 FILE_BYTES = 4 << 20
+UNSHIPPED_BYTES = 64 << 20
 _MEMORY_BYTES = 2 << 20
 _PHASES = (
     ("download", re.compile(rb"Downloading|Using model weights format")),
@@ -24,11 +25,13 @@ _PERCENT = re.compile(rb"(\d{1,3})%(?:\|| Completed)")
 
 class EngineLog:
     def __init__(self, path: Path) -> None:
+        self.is_shipped = False
         self.phase = "start"
         self.percent: int | None = None
         self._path = path
         self._lock = threading.Lock()
         self._recent = bytearray()
+        self._unshipped = bytearray()
         self._run_bytes = 0
         self._file_bytes = 0
         self._secrets: list[bytes] = []
@@ -57,6 +60,17 @@ class EngineLog:
         with self._lock:
             text = self._recent[-(256 << 10) :].decode(errors="replace")
         return "\n".join(line[:1000] for line in text.splitlines()[-lines:]) if lines else ""
+
+    def take_new(self, most: int) -> bytes:
+        """What has not been taken before."""
+        with self._lock:
+            taken = bytes(self._unshipped[:most])
+            del self._unshipped[:most]
+        return taken
+
+    def put_back(self, data: bytes) -> None:
+        with self._lock:
+            self._unshipped[:0] = data
 
     def _drain(self, pipe: IO[bytes]) -> None:
         rest = b""
@@ -87,6 +101,9 @@ class EngineLog:
             self._recent += data
             self._run_bytes += len(data)
             del self._recent[:-_MEMORY_BYTES]
+            if self.is_shipped:
+                self._unshipped += data
+                del self._unshipped[:-UNSHIPPED_BYTES]
             # A full disk must not stop the draining, or the engine would freeze on its pipe.
             with suppress(OSError):
                 if self._file_bytes + len(data) > FILE_BYTES:

@@ -8,6 +8,7 @@ import os
 import signal
 import subprocess
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -66,7 +67,7 @@ class EngineProcess:
             return None
         return f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
 
-    async def wait_until_ready(self, model: str, timeout: float) -> ServerInfo:
+    async def wait_until_ready(self, model: str, timeout: float, why_it_ended: Callable[[], str | None]) -> ServerInfo:
         """The timeout runs from the last sign of progress, so a long download is not cut short."""
         seen, deadline, refusals = {self.progress}, time.monotonic() + timeout, 0
         progress_at, cpu = time.monotonic(), process_tree.cpu_seconds()
@@ -74,9 +75,9 @@ class EngineProcess:
         while True:
             asking = asking or asyncio.ensure_future(asyncio.to_thread(self._first_answer, model, timeout))
             await asyncio.sleep(0.1)
-            if reason := self.exit_reason():
+            if reason := why_it_ended():
                 asking.cancel()
-                raise EngineFailure(f"it {reason}")
+                raise EngineFailure(reason)
             if asking.done():
                 answer, asking = asking.result(), None
                 if isinstance(answer, ServerInfo):

@@ -1,17 +1,17 @@
-"""The messages on a supervisor's private socket. Those that are close in time travel together."""
+"""The messages to and from a supervisor. Those that are close in time travel together."""
 
 from __future__ import annotations
 
 import asyncio
 import select
 import struct
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 
 import msgspec
 
 from spark_llm.errors import ERRORS_BY_NAME, SparkLLMError
 from spark_llm.transport.driver_link import ServerStatus
-from spark_llm.transport.messages import Address, Reply, Request, Sender
+from spark_llm.transport.messages import Address, Reply, Request, Sender, ServerInfo
 
 
 class _Message(msgspec.Struct, tag=True, array_like=True, gc=False):
@@ -19,15 +19,54 @@ class _Message(msgspec.Struct, tag=True, array_like=True, gc=False):
 
 
 class Hello(_Message):
-    """Gets Ready once the server is."""
+    """From a task, on the private socket alone. Gets Ready once a server is."""
 
     pickled_lease: bytes
     sender: Sender
+    needs_own: bool = False
+    """Whether another executor's server will not do."""
 
 
 class Ready(_Message):
-    address: Address
+    address: Address | None
+    """None where the server is another executor's."""
+    info: ServerInfo
     status: ServerStatus
+
+
+class Join(_Message):
+    """From a peer that passes its tasks' requests on. Gets Joined once the server is ready."""
+
+
+class Joined(_Message):
+    info: ServerInfo
+
+
+class Follow(_Message):
+    """From a follower to its head. It stays a member for as long as the connection lasts."""
+
+    rank: int
+    who: str
+
+
+class Launch(_Message):
+    master_port: int
+    identity: str
+
+
+class Serving(_Message):
+    info: ServerInfo
+
+
+class End(_Message):
+    """Gets Ended."""
+
+
+class Ended(_Message):
+    """A follower's engine is gone: as it was told, or else for this reason."""
+
+    reason: str | None
+    log: str
 
 
 class Send(_Message):
@@ -45,6 +84,10 @@ class Replied(_Message):
 class Report(_Message):
     counts: dict[str, int]
     examples: dict[str, str]
+
+
+class EndOfInput(_Message):
+    pass
 
 
 class Inquire(_Message):
@@ -66,11 +109,11 @@ class Failed(_Message):
 
     @classmethod
     def of(cls, error: SparkLLMError) -> Failed:
-        return cls(type(error).__name__, str(error))
+        return cls(next(kind.__name__ for kind in type(error).__mro__ if kind.__name__ in ERRORS_BY_NAME), str(error))
 
 
-Message = Hello | Ready | Send | Replied | Report | Inquire | Status | Failed
-_decode = msgspec.msgpack.Decoder(Message).decode
+_OfPeers = Send | Replied | Failed | Join | Joined | Follow | Launch | Serving | End | Ended
+Message = _OfPeers | Hello | Ready | Report | EndOfInput | Inquire | Status
 _LENGTH = struct.Struct("!I")
 # Waking the other process costs more than a request does. The server never waits: more is queued for it.
 _GATHER_SECONDS = 0.01
@@ -78,7 +121,10 @@ _FRAME_BYTES = 1 << 20
 
 
 class MessageStream:
-    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, *, is_remote: bool = False) -> None:
+        """A remote stream cannot decode Hello, so nothing that crosses the network is unpickled."""
+        self.is_remote = is_remote
+        self._decode: Callable[[bytes], Message] = msgspec.msgpack.Decoder(_OfPeers if is_remote else Message).decode
         self._reader = reader
         self._writer = writer
         self._outgoing = bytearray()
@@ -97,7 +143,7 @@ class MessageStream:
         if self._writer.is_closing():
             return True
         poll = select.poll()
-        poll.register(self._writer.get_extra_info("socket").fileno(), select.POLLHUP)
+        poll.register(self._writer.get_extra_info("socket").fileno(), select.POLLHUP | select.POLLRDHUP)
         return bool(poll.poll(0))
 
     async def receive(self) -> AsyncGenerator[Message, None]:
@@ -105,10 +151,10 @@ class MessageStream:
         while True:
             try:
                 (length,) = _LENGTH.unpack(await self._reader.readexactly(_LENGTH.size))
-                frame = await self._reader.readexactly(length)
-            except (asyncio.IncompleteReadError, OSError):
+                message = self._decode(await self._reader.readexactly(length))
+            except (asyncio.IncompleteReadError, OSError, msgspec.DecodeError):
                 return
-            if isinstance(message := _decode(frame), Failed):
+            if isinstance(message, Failed):
                 raise ERRORS_BY_NAME[message.kind](message.message)
             yield message
 

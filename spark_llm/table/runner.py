@@ -20,7 +20,7 @@ from spark_llm.errors import ConfigError, SparkLLMError, as_raised_in_task, unwr
 from spark_llm.log import logger
 from spark_llm.rows.options import Options
 from spark_llm.rows.recipe import Recipe
-from spark_llm.stats import Counts, Stats
+from spark_llm.stats import OF_THE_SERVERS, Counts
 from spark_llm.table import columns, corrections, inputs, plan
 from spark_llm.table.checkpoint.store import CheckpointStore
 from spark_llm.table.columns import IDENTITY, RECORD
@@ -41,7 +41,6 @@ _TRIES_AT_THE_RESULT = 4
 _BYTES_A_ROW = 300
 # Spark Connect takes a plan of fewer than 50 steps, the user's included, so no plan may deepen with each part.
 _JOINS_IN_A_PLAN = 12
-_OF_THE_SERVERS = ("retries", "restarts", "prefix_cache_queries", "prefix_cache_hits")
 
 
 @dataclass(frozen=True)
@@ -296,12 +295,12 @@ class Runner:
         true["reused_rows"] = max(0, with_request - sent_for_rows) + min(heard["reused_rows"], sent_for_rows)
         for name, tokens in (("prompt_tokens", sent.prompt_tokens), ("completion_tokens", sent.completion_tokens)):
             true[name] = heard[name] if heard["rows"] >= sent.requests else max(heard[name], tokens)
-        names = {*true, *heard}.difference(_OF_THE_SERVERS)
+        names = {*true, *heard}.difference(OF_THE_SERVERS)
         examples = dict(outcome.example for outcome in outcomes if outcome.example)
         monitor.add_counts(Counts({name: true[name] - heard[name] for name in names}, {}, examples))
         monitor.progress.update(now=True, is_lazy=False)
         meanwhile = Counter(monitor.counts.total) - self._before
-        summary = Stats.from_counts({**true, **{name: meanwhile[name] for name in _OF_THE_SERVERS}})
+        summary = monitor.stats({**true, **{name: meanwhile[name] for name in OF_THE_SERVERS}})
         monitor.rows_of_last_summary = summary.rows
-        say = logger.warning if summary.errors else logger.info
+        say = logger.warning if summary.errors or summary.lost_servers else logger.info
         say("Done in %s. %s", duration(time.monotonic() - self._began), summary)

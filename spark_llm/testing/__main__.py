@@ -16,6 +16,7 @@ from pathlib import Path
 import uvloop
 
 from spark_llm.engine.versions import NEWEST
+from spark_llm.testing import group
 from spark_llm.testing.server import Server
 
 
@@ -35,11 +36,16 @@ def parse(words: list[str]) -> argparse.Namespace:
     parser.add_argument("--max-num-seqs", type=int, default=256)
     parser.add_argument("--api-server-count", type=int, default=1)
     parser.add_argument("--max-model-len", type=int, default=8192)
+    parser.add_argument("--nnodes", type=int, default=1)
+    parser.add_argument("--node-rank", type=int, default=0)
+    parser.add_argument("--master-addr")
+    parser.add_argument("--master-port", type=int)
+    parser.add_argument("--sim-kv-tokens", type=int, help="the KV cache's size; requests that outgrow it are set back")
     parser.add_argument("--sim-speed", type=float, default=1.0, help="how much faster than a GPU the clock runs")
     parser.add_argument("--sim-kind", choices=("chat", "base", "embedding"), default="chat")
     parser.add_argument("--sim-version", default=NEWEST, help="what /version says")
     parser.add_argument("--sim-start-delay", type=float, default=0, help="seconds of loading, with progress lines")
-    parser.add_argument("--sim-fail-with", type=Path, help="if this file exists, print it and exit")
+    parser.add_argument("--sim-fail-with", help="if this file exists, print it and exit; {gpus} is filled in")
     parser.add_argument(
         "--sim-labels", type=Path, help="a JSON object: for a paragraph of a prompt, its one-word label"
     )
@@ -61,9 +67,10 @@ def main() -> None:
     # Like vLLM's EngineCore, this child survives a SIGKILL of its parent.
     core = subprocess.Popen([sys.executable, "-ISc", "import signal; signal.pause()", "simulated-EngineCore"])
     try:
-        print(f"INFO Simulating {options.model} on GPUs [{os.environ.get('CUDA_VISIBLE_DEVICES', '')}]", flush=True)
-        if options.sim_fail_with and options.sim_fail_with.exists():
-            sys.exit(options.sim_fail_with.read_text())
+        gpus = os.environ.get("CUDA_VISIBLE_DEVICES", "")
+        print(f"INFO Simulating {options.model} on GPUs [{gpus}]", flush=True)
+        if options.sim_fail_with and (fault := Path(options.sim_fail_with.replace("{gpus}", gpus))).exists():
+            sys.exit(fault.read_text())
         for percent in range(0, 100 if options.sim_start_delay else 0, 10):
             print(f"Loading safetensors checkpoint shards: {percent}% Completed", flush=True)
             time.sleep(options.sim_start_delay / 10)
@@ -77,7 +84,7 @@ def main() -> None:
 
 
 async def _serve(options: argparse.Namespace) -> None:
-    serving = asyncio.create_task(Server(options).serve())
+    serving = asyncio.create_task(group.follow(options) if options.node_rank else Server(options).serve())
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, serving.cancel)
     await asyncio.wait([serving])

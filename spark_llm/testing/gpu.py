@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import time
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Sequence
@@ -42,10 +43,12 @@ class _Sequence:
     prompt: Sequence[object]
     output_tokens: int
     done: asyncio.Future[None]
+    began: int = 0
+    """The step at which it was last admitted."""
 
 
 class Gpu:
-    def __init__(self, capacity: int, speed: float) -> None:
+    def __init__(self, capacity: int, speed: float, kv_tokens: int | None = None) -> None:
         self.speed = speed
         self.is_hung = False
         self.sequences = 0
@@ -54,7 +57,27 @@ class Gpu:
         self.running: set[_Sequence] = set()
         self.waiting: deque[_Sequence] = deque()
         self._capacity = capacity
+        self._kv_tokens = kv_tokens
+        self._step = 0
         self._work = asyncio.Event()
+
+    @property
+    def cache_usage(self) -> float:
+        return min(1.0, self._tokens_held() / (self._kv_tokens or CACHE_TOKENS))
+
+    def _tokens_held(self) -> int:
+        return sum(len(one.prompt) + self._step - one.began for one in self.running)
+
+    def _room(self, ending: dict[int, list[_Sequence]]) -> float:
+        """The free tokens of the KV cache, once the newest sequences that no longer fit have been set back."""
+        if self._kv_tokens is None:
+            return math.inf
+        while self._tokens_held() > self._kv_tokens and len(self.running) > 1:
+            self.running.remove(newest := max(self.running, key=lambda one: one.began))
+            ending[newest.began + newest.output_tokens].remove(newest)
+            self.waiting.appendleft(newest)
+            self.counters["preemptions"] += 1
+        return self._kv_tokens - self._tokens_held()
 
     async def compute(self, prompt: Sequence[object], output_tokens: int) -> None:
         sequence = _Sequence(prompt, max(1, output_tokens), asyncio.get_running_loop().create_future())
@@ -72,7 +95,7 @@ class Gpu:
 
     async def run(self) -> None:
         ending: defaultdict[int, list[_Sequence]] = defaultdict(list)
-        step, clock = 0, 0.0
+        clock = 0.0
         while True:
             if not self.running and not self.waiting:
                 self._work.clear()
@@ -80,23 +103,26 @@ class Gpu:
                 clock = time.monotonic()
             while self.is_hung:
                 await asyncio.sleep(0.05)
-            new_tokens = 0
+            new_tokens, room = 0, self._room(ending)
             while self.waiting and len(self.running) < self._capacity and new_tokens < NEW_TOKENS_A_STEP:
+                if (room := room - len(self.waiting[0].prompt)) < 0 and self.running:
+                    break
                 sequence = self.waiting.popleft()
+                sequence.began = self._step
                 cached = self.cache.admit(sequence.prompt)
                 new_tokens += len(sequence.prompt) - cached
                 self.counters["prefix_cache_queries"] += len(sequence.prompt)
                 self.counters["prefix_cache_hits"] += cached
                 self.counters["prompt_tokens"] += len(sequence.prompt)
                 self.running.add(sequence)
-                ending[step + sequence.output_tokens].append(sequence)
+                ending[self._step + sequence.output_tokens].append(sequence)
             seconds = STEP_SECONDS + SECONDS_A_SEQUENCE * len(self.running) + SECONDS_A_PROMPT_TOKEN * new_tokens
             # A sleep that ran over is made up in the next steps, so that the host's load does not slow the GPU.
             clock = max(clock, time.monotonic() - 0.05) + seconds / self.speed
             await asyncio.sleep(clock - time.monotonic())
-            step += 1
+            self._step += 1
             self.counters["generation_tokens"] += len(self.running)
-            for sequence in ending.pop(step, ()):
+            for sequence in ending.pop(self._step, ()):
                 self.running.discard(sequence)
                 if not sequence.done.done():
                     self.counters["request_success"] += 1

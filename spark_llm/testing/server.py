@@ -18,7 +18,7 @@ import aiohttp
 import msgspec
 from aiohttp import web
 
-from spark_llm.testing import model
+from spark_llm.testing import group, model
 from spark_llm.testing.api import Api, Json, Refusal, prompts_of
 from spark_llm.testing.front_end import FrontEnd
 from spark_llm.testing.gpu import Gpu, PrefixCache
@@ -44,7 +44,7 @@ def _tokenizer(route: Callable[[Json], Awaitable[Json]]) -> Handler:
 class Server:
     def __init__(self, options: argparse.Namespace) -> None:
         self._options = options
-        self._gpu = Gpu(options.max_num_seqs, options.sim_speed)
+        self._gpu = Gpu(options.max_num_seqs, options.sim_speed, options.sim_kv_tokens)
         self._front = FrontEnd(options.api_server_count, options.sim_speed)
         self._adapters = dict(entry.partition("=")[::2] for entry in options.lora_modules)
         self._names = options.served_model_name or [options.model]
@@ -56,6 +56,7 @@ class Server:
 
     async def serve(self) -> None:
         api, options = self._api, self._options
+        await group.gather(options, lambda: setattr(self._gpu, "is_hung", True))
         app = web.Application(client_max_size=1 << 30)
         routes = {"/v1/embeddings": api.embeddings, "/v1/score": api.score}
         if options.sim_kind != "embedding":
@@ -190,6 +191,7 @@ class Server:
     async def _metrics(self, request: web.Request) -> web.Response:
         gpu = self._gpu
         totals = ("prompt_tokens", "generation_tokens", "request_success", "prefix_cache_queries", "prefix_cache_hits")
-        values = {f"{name}_total": gpu.counters[name] for name in totals}
+        values: dict[str, float] = {f"{name}_total": gpu.counters[name] for name in totals}
         values.update(num_requests_running=len(gpu.running), num_requests_waiting=len(gpu.waiting))
-        return web.Response(text="".join(f'vllm:{name}{{engine="0"}} {value}.0\n' for name, value in values.items()))
+        values.update(num_preemptions_total=gpu.counters["preemptions"], kv_cache_usage_perc=gpu.cache_usage)
+        return web.Response(text="".join(f'vllm:{name}{{engine="0"}} {value:f}\n' for name, value in values.items()))

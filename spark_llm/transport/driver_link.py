@@ -18,6 +18,20 @@ MAX_LINE = 4 << 20
 Form = TypeVar("Form")
 
 
+class Peer(msgspec.Struct, frozen=True):
+    """Where a supervisor listens for those of other executors."""
+
+    host: str
+    port: int
+
+
+class Role(msgspec.Struct, frozen=True):
+    """An executor's place in a group that one server spans. Rank 0 is the head, which takes the requests."""
+
+    group: int
+    rank: int
+
+
 class ServerStatus(msgspec.Struct):
     instance: str
     """Tells a supervisor from the next one on its executor."""
@@ -36,6 +50,18 @@ class ServerStatus(msgspec.Struct):
     capacity: int | None = None
     api_key: str | None = None
     """Only one that we made up, for a port on loopback that the user asked for."""
+    role: Role | None = None
+    takes_requests: bool = True
+    """False for a group's followers, and for an executor that no group needs."""
+    peer: Peer | None = None
+    queue: int = 0
+    """The requests that wait inside vLLM."""
+    bottleneck: str | None = None
+    """`input` or `cache`, while that keeps the server from being full."""
+    trouble: str = ""
+    """The last crash with its evidence, or why the server has failed for good."""
+    new_log: bytes = b""
+    """With `log_dir`, what no earlier status has carried."""
 
 
 class Heartbeat(msgspec.Struct, tag=True):
@@ -56,6 +82,22 @@ class Instructions(msgspec.Struct):
     log_lines: int = 0
     ended_calls: list[str] = []
     """Their tasks are to hand in what they have."""
+    accepts_peers: bool = False
+    """Until another executor needs its server, a supervisor does not listen on the network."""
+    role: Role | None = None
+    head: Peer | None = None
+
+
+class PeerQuery(msgspec.Struct, tag=True):
+    """From a supervisor that cannot answer its tasks itself. Gets PeerList."""
+
+    executor: str
+
+
+class PeerList(msgspec.Struct):
+    peers: list[Peer] = []
+    why_none: str | None = None
+    """Set once it is of no use to wait for one."""
 
 
 class QuotaRequest(msgspec.Struct, tag=True):
@@ -96,7 +138,7 @@ class Exchanged(msgspec.Struct):
     """The first that was offered for each key, for as many as fit. None if the query runs its UDFs only once."""
 
 
-Message = Heartbeat | LeaseQuery | QuotaRequest | TaskEnd | Exchange
+Message = Heartbeat | LeaseQuery | PeerQuery | QuotaRequest | TaskEnd | Exchange
 
 
 class Envelope(msgspec.Struct):
@@ -140,6 +182,13 @@ class DriverLink:
                     return unseal(self.secret, reader.readline(MAX_LINE), line[:64], answer)
         except OSError:
             return None
+
+    def own_address(self) -> str:
+        """This host's address on the way to the driver. Nothing is sent. Raises OSError."""
+        family, _, _, _, driver = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)[0]
+        with socket.socket(family, socket.SOCK_DGRAM) as trial:
+            trial.connect(driver)
+            return str(trial.getsockname()[0])
 
     def tell_on_close(self, message: Message, timeout: float) -> socket.socket:
         """The driver hears it when every process that holds this socket has ended. Raises OSError."""

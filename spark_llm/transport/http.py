@@ -17,7 +17,7 @@ from yarl import URL
 
 from spark_llm.errors import ConfigError
 from spark_llm.transport.messages import Address, Failure, Reply, Request
-from spark_llm.transport.replies import as_received
+from spark_llm.transport.routes import as_received
 
 # vLLM closes a connection after five idle seconds; one that we drop first is never reset under a request.
 _KEEP_ALIVE = 3.0

@@ -171,3 +171,6 @@ class Transport(Protocol):
 
     def report(self, counts: dict[str, int], examples: dict[str, str]) -> None:
         """Passes a task's counts, and one message for each kind of error, on towards the driver."""
+
+    def end_of_input(self) -> None:
+        """From now on, a server with free places is not one that this task starves."""

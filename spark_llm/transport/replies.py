@@ -1,4 +1,4 @@
-"""The replies of OpenAI's API, as far as we read them, and whether one holds an answer at all."""
+"""The replies of OpenAI's API, as far as we read them."""
 
 from __future__ import annotations
 
@@ -8,21 +8,11 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 
 from spark_llm.transport.messages import (
-    CHAT,
-    COMPLETIONS,
-    DETOKENIZE,
-    EMBEDDINGS,
-    SCORE,
-    TOKENIZE,
-    Address,
     Failure,
-    Reply,
 )
 
 Item = TypeVar("Item")
 NonEmpty = Annotated[list[Item], msgspec.Meta(min_length=1)]
-# OpenAI answers 429 to a request that is larger than the whole rate limit. Waiting cannot help that one.
-_ABOVE_THE_RATE_LIMIT = re.compile(rb"request (is )?too large", re.I)
 _NO_SUCH_MODEL = re.compile(rb"does not exist|model_not_found|DeploymentNotFound")
 
 
@@ -110,38 +100,8 @@ class Detokenized(msgspec.Struct):
     prompt: str
 
 
-_FORMS: dict[str, type] = {
-    CHAT: Completion,
-    COMPLETIONS: Completion,
-    EMBEDDINGS: Pooled,
-    SCORE: Pooled,
-    TOKENIZE: Tokenized,
-    DETOKENIZE: Detokenized,
-}
-
-
 def decode(body: bytes, form: type[Item]) -> Item:
     return msgspec.json.decode(body, type=form, strict=False)
-
-
-def as_received(address: Address, path: str, reply: Reply) -> Reply:
-    """The reply with its true status, and with no key in an error's words."""
-    reply = _with_true_status(path, reply, address)
-    return reply if reply.status == 200 else Reply(reply.status, address.without_key(reply.body))
-
-
-def _with_true_status(path: str, reply: Reply, address: Address) -> Reply:
-    """Proxies and gateways put error pages under HTTP 200, and must not have them taken for answers."""
-    if reply.status == 429 and _ABOVE_THE_RATE_LIMIT.search(reply.body):
-        return Reply(413, reply.body)
-    if reply.status == 200:
-        try:
-            decode(reply.body, _FORMS[path])
-        except (ValueError, RecursionError, msgspec.MsgspecError) as error:
-            is_error_body = reply.body.startswith(b"{") and b'"error"' in reply.body[:40]
-            reason = Reply(200, address.without_key(reply.body)).reason if is_error_body else str(error)
-            return Reply(Failure.NO_ANSWER, f"The reply holds no answer in the form of OpenAI's API: {reason}".encode())
-    return reply
 
 
 def is_lost_route(status: int | Failure, body: bytes) -> bool:

@@ -14,7 +14,7 @@ from functools import partial
 import httpx
 
 from spark_llm.engine import server_probe
-from spark_llm.errors import ConfigError, leaving_task
+from spark_llm.errors import ConfigError, ServerLostError, leaving_task
 from spark_llm.host.spec import Lease
 from spark_llm.supervisor.client import SupervisorClient, ensure
 from spark_llm.transport.driver_link import DriverLink
@@ -43,13 +43,18 @@ class SupervisorConnector:
                 "openai_client() is for use inside a Spark task, on a started manager: the servers are private to "
                 "their executors. To call one from the driver, set host, port and api_key in engine_args."
             )
-        if context.getLocalProperty(self.lease.stopped_conf):
-            raise self.lease.stopped_error()
+        if state := context.getLocalProperty(self.lease.stopped_conf):
+            raise self.lease.stopped_error(is_started_again=state == "started again")
         return ensure(self.lease, tasks.this_executor(self.lease), Sender(call, context.stageId(), self.identity))
 
     def address(self) -> Address:
         async def ask() -> Address:
             async with self.open() as client:
+                if client.address is None:
+                    raise ServerLostError(
+                        "openai_client() reaches only this executor's own server, and it has none: it has failed, or "
+                        "this is a follower under executors_per_server. Use llm.batch(), which reaches any."
+                    )
                 return client.address
 
         # A thread of its own, since the caller's may be running an event loop.

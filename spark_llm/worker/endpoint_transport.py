@@ -78,6 +78,9 @@ class EndpointTransport:
         self._counts.update(counts)
         self._examples.update(examples)
 
+    def end_of_input(self) -> None:
+        """The load of someone else's server is not watched."""
+
     async def close(self) -> None:
         self._is_closing = True
         self._news.set()

@@ -18,6 +18,7 @@ from tests.support import (
     answers,
     control,
     executors,
+    families,
     family,
     in_background,
     is_alive,
@@ -44,7 +45,7 @@ def failed_tasks(spark):
 @contextmanager
 def mid_job(spark, llm):
     """Yields a server that is busy, then checks that every row got its own answer."""
-    server = llm.servers()[0]
+    server = next(one for one in llm.servers() if one.rank == 0)
     before = control(server)["requests"]
     job = in_background(lambda: answers(numbered(spark, ROWS, 4, SLOW), llm.udf(cache=False)("prompt")))
     wait_until(lambda: control(server)["requests"] > before + 30, 60)
@@ -100,18 +101,39 @@ def test_a_hung_or_frozen_server_is_restarted_and_a_slow_one_is_not(spark):
         assert "it hung" in llm.logs()[server.executor]
 
 
-def test_a_row_that_kills_the_server_is_isolated(spark):
+def test_a_row_that_kills_the_server_is_isolated(spark, caplog):
     texts = [f"{SLOW}{n}" for n in range(100)]
     texts[40] = "[sim:crash]"
     with simulated(spark, **SMALL) as llm:
         found = answers(prompts(spark, texts), llm.udf(details=True)("prompt"))
     assert [answer.value for answer in found] == [*texts[:40], None, *texts[41:]]
     assert found[40].error.kind == "server_error"
+    assert "Evidence: RuntimeError: a simulated crash of the engine" in caplog.text
+
+
+def test_the_other_server_finishes_the_job_when_a_card_fails_for_good(spark, tmp_path, caplog):
+    failures, sim = failed_tasks(spark), {"speed": 1, "fail_with": tmp_path / "{gpus}"}
+    with simulated(spark, engine_args=SMALL["engine_args"], sim=sim, log_dir=tmp_path / "logs") as llm:
+        assert not [
+            one for process in families(llm) for one in process.net_connections("tcp") if one.status == "LISTEN"
+        ]
+        with mid_job(spark, llm) as bad:
+            (tmp_path / ",".join(bad.gpus)).write_text("RuntimeError: CUDA error: uncorrectable ECC error encountered")
+            psutil.Process(bad.pid).kill()
+        assert llm.stats().lost_servers == (f"{bad.executor} ({bad.host})",)
+        assert "gpu_hardware_fault" in caplog.text
+        caplog.clear()
+        assert of(llm.generate(numbered(spark, 200, 1), "{prompt}")) == [f"row {n}" for n in range(200)]
+        assert f"servers lost: on executor {bad.executor}" in caplog.text
+    assert failed_tasks(spark) == failures
+    (log,) = tmp_path.glob(f"logs/*/executor-{bad.executor}.log")
+    assert log.read_text().count("INFO Simulating") == 4
+    assert log.read_text().count("uncorrectable ECC") == 3
 
 
 def test_a_server_that_cannot_come_back_is_an_error_with_the_cause(spark, tmp_path):
     fault = tmp_path / "fault"
-    with pytest.raises(ServerLostError, match=r"(?s)3 restarts failed.*no_device"):  # noqa: SIM117
+    with pytest.raises(ServerLostError, match=r"(?s)3 restarts failed.*No other server is left.*no_device"):  # noqa: SIM117
         with simulated(spark, engine_args=SMALL["engine_args"], sim={"speed": 1, "fail_with": fault}) as llm:
             with mid_job(spark, llm):
                 fault.write_text("RuntimeError: No CUDA GPUs are available")

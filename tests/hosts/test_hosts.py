@@ -1,4 +1,4 @@
-"""A standalone cluster of three hosts on one machine. Each has its own network namespace, hostname and disk.
+"""A standalone cluster of five hosts on one machine. Each has its own network namespace, hostname and disk.
 
 The namespaces are joined to each other and to nothing else. Making them needs root.
 """
@@ -14,7 +14,7 @@ import pytest
 
 from tests.support import ROOT, program, running, wait_until
 
-HOSTS = {"master": "10.77.0.1", "worker-1": "10.77.0.2", "worker-2": "10.77.0.3"}
+HOSTS = {"master": "10.77.0.1", **{f"worker-{number}": f"10.77.0.{number + 1}" for number in range(1, 5)}}
 SPARK_CLASS = Path(os.environ["SPARK_HOME"]) / "bin/spark-class"
 DISK = "/mnt"
 
@@ -59,8 +59,9 @@ class Cluster:
             subprocess.run(["kill", "-9", *pids], stderr=subprocess.DEVNULL)
 
 
-@pytest.fixture
-def cluster(tmp_path):
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    tmp_path = tmp_path_factory.mktemp("hosts")
     assert os.geteuid() == 0, "Network namespaces need root."
     made = Cluster(tmp_path)
     with made.network(), ExitStack() as stack:
@@ -78,24 +79,54 @@ def cluster(tmp_path):
         yield made
 
 
+GROUPS = """
+def is_executor(process, server):
+    with suppress(psutil.Error):
+        is_ours = process.environ().get("SPARK_LLM_TEST_RUN") == RUN
+        return is_ours and f"--executor-id {server.executor} " in " ".join(process.cmdline())
+
+os.environ["SPARK_LOCAL_IP"] = "10.77.0.1"
+conf = {"spark.driver.host": "master", "spark.cores.max": "8", "spark.executor.cores": "2"}
+with spark_session("spark://master:7077", conf) as spark:
+    with simulated(spark, "in-groups", executors_per_server=2, engine_args={"max_num_seqs": 16}) as llm:
+        places = {(one.group, one.rank): one for one in llm.servers()}
+        assert [places[key].host for key in sorted(places)] == [f"worker-{number}" for number in (1, 2, 3, 4)]
+        job = in_background(lambda: answers(numbered(spark, 1200, 16, "[sim:delay=0.5] "), llm.udf()("prompt")))
+        wait_until(lambda: llm.stats().rows > 100, 120)
+        for key in ((0, 0), (1, 1)):
+            next(one for one in psutil.process_iter() if is_executor(one, places[key])).kill()
+        assert job.result() == [f"[sim:delay=0.5] {n}" for n in range(1200)]
+        wait_until(lambda: {(one.group, one.rank) for one in llm.servers()} == set(places), 90)
+    assert not with_word("in-groups")
+"""
+
+
+def test_two_groups_of_two_lose_a_head_and_a_follower_and_no_row(cluster):
+    with running(cluster.on("master", program(GROUPS)), log := cluster.folder / "groups.log", cwd=ROOT) as driver:
+        assert driver.wait(400) == 0, log.read_text()[-4000:]
+    for host in HOSTS:
+        wait_until(lambda host=host: len(cluster.pids(host)) == 1)  # Spark's own daemon
+
+
 DRIVER = """
 import pytest
 from spark_llm import ConfigError
-from spark_llm.cli import writing
+from spark_llm.cli import output_checks
 from spark_llm.cli.places import Place
 
 os.environ["SPARK_LOCAL_IP"] = "10.77.0.1"
-with spark_session("spark://master:7077", {{"spark.driver.host": "master"}}) as spark:
+conf = {{"spark.driver.host": "master", "spark.cores.max": "8", "spark.executor.cores": "2"}}
+with spark_session("spark://master:7077", conf) as spark:
     df, rows = numbered(spark, 200, 4), [f"row {{n}}" for n in range(200)]
     with simulated(spark, "on-hosts") as llm:
-        assert sorted(server.host for server in llm.servers()) == ["worker-1", "worker-2"]
+        assert sorted(server.host for server in llm.servers()) == [f"worker-{{number}}" for number in (1, 2, 3, 4)]
         assert answers(df, llm.udf()("prompt")) == of(llm.generate(df, "{{prompt}}")) == rows
 
         before = llm.stats().prompt_tokens
         with pytest.raises(ConfigError, match="not one folder for the whole cluster"):
             llm.generate(df, "new {{prompt}}", checkpoint="{disk}/own")
         with pytest.raises(ConfigError, match="not one folder for the whole cluster"):
-            writing.check_with_spark(spark, Place.of("{disk}/out.parquet/"), False)
+            output_checks.check_with_spark(spark, Place.of("{disk}/out.parquet/"), Place.of("in.csv"), False)
         assert llm.stats().prompt_tokens == before
 
         seen, slow = llm.stats().rows, numbered(spark, 3000, 4, "[sim:delay=2] ")
@@ -103,7 +134,7 @@ with spark_session("spark://master:7077", {{"spark.driver.host": "master"}}) as 
         wait_until(lambda: llm.stats().rows > seen, 120)
         Path("{folder}/under way").touch()
         assert job.result() == [f"[sim:delay=2] {{n}}" for n in range(3000)]
-        assert [server.host for server in llm.servers()] == ["worker-1"]
+        assert sorted(server.host for server in llm.servers()) == ["worker-1", "worker-3", "worker-4"]
     assert not with_word("on-hosts")
 """
 

@@ -12,7 +12,7 @@ from pyspark.errors import AnalysisException, PythonException
 from pyspark.sql import Row
 from pyspark.sql import functions as F
 
-from spark_llm import ConfigError, InferenceError
+from spark_llm import ConfigError, InferenceError, ServerLostError
 from spark_llm.errors import unwrapping
 from spark_llm.table.session_settings import tuned
 from tests.local.conftest import CAPACITY
@@ -383,3 +383,11 @@ def test_a_columns_name_in_the_system_prompt_is_refused(spark, llm, server):
     assert control(server)["requests"] == 0
     for system in ("Reply as {name}.", F.lit("Write {gold}.")):
         assert answers(df, llm.udf(system=system)("prompt")) == ["a"]
+
+
+def test_a_function_from_before_a_restart_says_so(spark):
+    llm = simulated(spark, "restarted").start()
+    earlier = llm.udf()
+    llm.stop()
+    with pytest.raises(ServerLostError, match=r"Call llm.udf\(\) again after start"), llm:
+        answers(prompts(spark, ["a"]), earlier("prompt"))

@@ -61,7 +61,16 @@ def test_two_applications_do_not_cross_and_a_killed_driver_or_stopped_session_le
             assert answers(numbered(spark, 1, 1), llm.udf()("prompt")) == ["row 0"]
         wait_until(lambda: not any(map(is_alive, processes)), 15)
         assert not Path(ours.socket).parent.exists()
-        llm.stop()
+        with pytest.raises(ConfigError, match="SparkSession was stopped"):
+            llm.udf()
+        with spark_session("local[1]") as spark, llm:
+            assert answers(numbered(spark, 1, 1), llm.udf()("prompt")) == ["row 0"]
+
+
+def test_on_demand_with_an_executor_size_that_no_worker_has():
+    conf = {"spark.executor.cores": "9", "spark.dynamicAllocation.enabled": "true"}
+    with spark_session("local-cluster[1,1,1024]", conf) as spark, pytest.raises(ConfigError, match=r"executor\.cores"):
+        simulated(spark, on_demand=True, startup_timeout=5).start()
 
 
 @pytest.mark.parametrize("verb", ["generate", pytest.param("embed", marks=pytest.mark.slow)])

@@ -21,6 +21,7 @@ from tests.support import (
     in_background,
     is_alive,
     numbered,
+    prompts,
     spark_session,
     wait_until,
 )
@@ -43,6 +44,26 @@ def spark():
 def llm(spark):
     with ServerManager(spark, CHAT_MODEL) as manager:
         yield manager
+
+
+@pytest.mark.slow
+def test_one_server_over_two_executors_answers_as_on_one_and_outlives_its_follower(spark):
+    df = prompts(spark, [f"What is the capital of {land}?" for land in ("France", "Italy", "Japan", "Peru")], 2)
+    settings = {"engine_args": {"max_model_len": 512, "dtype": "float32"}}
+    with ServerManager(spark, CHAT_MODEL, executors_per_server=2, **settings) as group:
+        together = answers(df, group.udf(max_tokens=12)("prompt"))
+        head, follower = sorted(group.servers(), key=lambda server: server.rank)
+        many = numbered(spark, 24, 4, "What is the capital of France? Question ")
+        job = in_background(lambda: answers(many, group.udf(max_tokens=32)("prompt")))
+        wait_until(lambda: metrics(head).get("num_requests_running"), 90)
+        processes = families(group)
+        psutil.Process(follower.pid).kill()
+        assert sum("Paris" in text for text in job.result()) >= 20
+        assert group.stats().restarts == 1
+        processes += families(group)
+    assert not [process for process in processes if is_alive(process)]
+    with ServerManager(spark, CHAT_MODEL, **settings) as alone:
+        assert answers(df, alone.udf(max_tokens=12)("prompt")) == together
 
 
 def test_two_executors_two_servers_both_used_and_one_killed(spark, llm):

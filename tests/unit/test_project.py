@@ -14,6 +14,7 @@ from spark_llm.checks.conf_checks import check_conf
 from spark_llm.checks.host_checks import check_hosts
 from spark_llm.checks.spark_conf import ClusterSettings
 from spark_llm.driver.preflight import CHECK_NAMES
+from spark_llm.engine.versions import NEWEST
 from spark_llm.host.spec import ServerSpec
 from spark_llm.rows.options import Options
 from tests.support import ROOT
@@ -122,9 +123,9 @@ def tools(folder, **scripts):
             ["s3://b/w.whl"],
             1000,
             "550.1",
-            ["sudo -E", "aws s3 cp s3://b/w.whl", "pip install /tmp/w.whl", "install vllm<0.20\n"],
+            ["sudo -E", "aws s3 cp s3://b/w.whl", "pip install /tmp/w.whl", "install vllm==0.19.1\n"],
         ),
-        ([], 0, "580.65", ["gsutil cp gs://b/w.whl", "pip install /tmp/w.whl", "pip install vllm\n"]),
+        ([], 0, "580.65", ["gsutil cp gs://b/w.whl", "pip install /tmp/w.whl", f"pip install vllm=={NEWEST}\n"]),
     ],
     ids=["EMR", "Dataproc"],
 )

@@ -11,7 +11,7 @@ from typing import Any
 from spark_llm.engine import versions
 from spark_llm.errors import ConfigError
 from spark_llm.rows.answer import Answer
-from spark_llm.rows.answerer import Answerer, incomplete
+from spark_llm.rows.answerer import Answerer, Refused, incomplete
 from spark_llm.rows.text.correction import Correction
 from spark_llm.rows.text.label_search import LabelSearch, LabelTree, Tokens
 from spark_llm.transport.messages import CHAT, COMPLETIONS, DETOKENIZE, TOKENIZE
@@ -45,6 +45,8 @@ class LabelScorer:
         self._body.update(max_tokens=1, temperature=0, return_tokens_as_token_ids=True)
         self._trees: dict[str | None, LabelTree] = {}
         self._gives_logits = answerer.info.gives_logits
+        is_refused = "logprob_token_ids" in answerer.info.refused_fields
+        self._takes_token_ids = versions.has(self._version, "logprob_token_ids") and not is_refused
         self._tokenizing = asyncio.Lock()
 
     async def score(self, prompt: dict[str, Any], model: str, *, has_media: bool, may_share: bool) -> Answer:
@@ -69,7 +71,7 @@ class LabelScorer:
             prompt = {**prompt, "return_token_ids": True}
         # Logits of one step compare as they are. Those of several are first scaled by each step's likeliest tokens.
         must_scale = self._gives_logits and len(tree.next_tokens) > 1
-        by_id = versions.has(self._version, "logprob_token_ids") and len(wanted) <= _MOST_TOKEN_IDS and not must_scale
+        by_id = self._takes_token_ids and len(wanted) <= _MOST_TOKEN_IDS and not must_scale
         # Older versions give only the likeliest tokens, and the one that they chose among those allowed.
         count, asked = (1, "logprob_token_ids") if by_id else (_MOST_TOP_LOGPROBS, "allowed_token_ids")
         route, logprobs = (
@@ -78,7 +80,14 @@ class LabelScorer:
             else (COMPLETIONS, {"logprobs": count})
         )
         body = {**self._body, "model": row.model, asked: wanted, **logprobs, **prompt}
-        reply, reused = await self._answerer.post(route, body, Completion, may_share=row.may_share or route != CHAT)
+        try:
+            reply, reused = await self._answerer.post(route, body, Completion, may_share=row.may_share or route != CHAT)
+        except Refused as refusal:
+            # Someone else's server does not say whether it uses speculative decoding.
+            if not by_id or refusal.status != 500 or versions.has(self._version, "token_ids_beside_speculation"):
+                raise
+            self._takes_token_ids = False
+            return await self._step(row, stem, tree)
 
         choice, answer = reply.choices[0], row.answer
         row.context = row.context or (None if stem else reply.prompt_token_ids or choice.prompt_token_ids)

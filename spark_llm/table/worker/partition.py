@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import asynccontextmanager, closing
 from typing import Any, Protocol
 
@@ -73,6 +74,8 @@ def answer_batches(
     rows_per_request: int,
     flush: Callable[[], None] | None = None,
 ) -> Iterator[list[Answer]]:
+    input_ended: Future[None] = Future()
+
     @asynccontextmanager
     async def open_handler() -> AsyncIterator[Handler[list[Any], list[Answer]]]:
         async with connector.open(call) as transport:
@@ -90,15 +93,20 @@ def answer_batches(
                     tally.send()
                 return answers
 
+            loop = asyncio.get_running_loop()
+            input_ended.add_done_callback(lambda _: loop.call_soon_threadsafe(transport.end_of_input))
             try:
                 yield Handler(handle, answerer.width)
             finally:
                 tally.send()
 
-    step = rows_per_request
-    groups = ([rows[start : start + step] for start in range(0, len(rows), step)] for rows in batches)
+    def groups() -> Iterator[list[list[Any]]]:
+        for rows in batches:
+            yield [rows[start : start + rows_per_request] for start in range(0, len(rows), rows_per_request)]
+        input_ended.set_result(None)
+
     ordered = OrderedMap(open_handler, inputs.size_of, lambda answers: sum([answer.size for answer in answers]))
-    with leaving_task(), closing(ordered.run(groups, flush)) as results:
+    with leaving_task(), closing(ordered.run(groups(), flush)) as results:
         for batch in results:
             yield [answer for answers in batch for answer in answers]
 

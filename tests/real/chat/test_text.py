@@ -282,3 +282,9 @@ def test_the_simulated_engine_keeps_vllms_contract(llm, tmp_path):
             assert_same_shape(ours.json(), real.json(), f"{path} {body}")
         ours, real = ({line.split("{")[0] for line in httpx.get(f"{url}/metrics").text.splitlines()} for url in urls)
         assert ours <= real
+
+
+def test_many_rows_with_a_seed_do_not_crash_the_cpu_build(spark, llm):
+    df = prompts(spark, [f"{number} {'word ' * 40}" for number in range(100)])
+    assert None not in answers(df, llm.udf(temperature=1, seed=7, max_tokens=1)("prompt"))
+    assert llm.stats().restarts == 0

@@ -210,3 +210,22 @@ def test_versions_that_differ_are_named():
         ("error", "spark_llm"),
         ("warning", "vLLM"),
     ]
+
+
+def test_the_checks_know_groups():
+    def said(size, facts, conf=(), **args):
+        settings = ClusterSettings({"spark.master": "spark://m", **dict(conf)})
+        spec = ServerSpec("m", args, gpus_per_executor=len(facts.gpus), group_size=size)
+        found = check_conf(settings, spec, False) + check_hosts(settings, spec, [facts])
+        return " ".join(f"[{one.check}] {one.message}" for one in found if one.level in ("error", "warning"))
+
+    large = host(model={"weight_bytes": 135 * GIB})
+    assert "executors_per_server=3" in said(1, host(model={"weight_bytes": 180 * GIB}))
+    assert said(2, large) == said(2, large, tensor_parallel_size=2) == ""
+    assert "needs 4 GPUs, and a group has 2" in said(2, large, tensor_parallel_size=4)
+    assert "[public_address]" in said(2, replace(large, public_addresses=("a public one",)))
+    assert "[encryption]" in said(2, large, {"spark.network.crypto.enabled": "true"})
+    assert "needs vLLM 0.12" in said(2, host(engine={"version": "0.10.2"}))
+    assert "[speculation]" in said(1, host(), {"spark.speculation": "true"})
+    assert "use 1 of the 2 GPUs" in said(1, host(host_gpus=2))
+    assert "hangs on a long row" in said(1, host(engine={"version": "0.19.1"}), max_model_len="auto")

@@ -95,3 +95,12 @@ def test_a_server_whose_first_task_starts_late_is_not_called_idle(
             counter.add({"rows": rows})
         watcher.update()
     assert ("1 of 2 servers were idle" in caplog.text) == is_called_idle
+
+
+def test_a_busy_port_for_heartbeats_is_not_silent(caplog):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert (
+            listener.open_link(ClusterSettings({"spark.master": "local", "spark.llm.driver.port": str(port)})) is None
+        )
+    assert f"cannot listen on spark.llm.driver.port={port}" in caplog.text

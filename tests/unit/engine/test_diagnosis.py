@@ -26,6 +26,16 @@ CASES = {
     "oom_loading": ("torch.OutOfMemoryError: CUDA out of memory. GPU 0 has a total capacity of 22.05 GiB", "22.05 GiB"),
     "memory_profiling_race": ("AssertionError: Error in memory profiling.", "again"),
     "host_memory": ("OSError: [Errno 12] Cannot allocate memory", "memoryOverhead"),
+    "gpu_shared_memory": (
+        "errors.OutOfResources: out of resource: shared memory, Required: 9, Hardware limit: 6.",
+        "has 6",
+    ),
+    "gpu_hardware_fault": ("RuntimeError: CUDA error: uncorrectable ECC error encountered", "Replace the node"),
+    "fabric_manager": (
+        "RuntimeError: cudaGetDeviceCount() gave Error 802: system not yet initialized",
+        "fabricmanager",
+    ),
+    "cuda_illegal_access": ("torch.AcceleratorError: CUDA error: an illegal memory access was encountered", "eager"),
     "driver_too_old": ("RuntimeError: The NVIDIA driver on your system is too old (found version 12040).", "CUDA 12.4"),
     "driver_library_mismatch": (
         "RuntimeError: Error 803: system has unsupported display driver / cuda driver combination",
@@ -33,6 +43,8 @@ CASES = {
     ),
     "cuda_runtime_missing": ("ImportError: libcudart.so.12: cannot open shared object file", "libcudart.so.12"),
     "abi_mismatch": ("ImportError: /env/flash_attn_2_cuda.so: undefined symbol: _ZN3c105ErrorC2", "clean environment"),
+    "flashinfer_mismatch": ("RuntimeError: cubin version (0.7) does not match flashinfer version (0.6.2)", "is 0.6.2"),
+    "kernel_package_mismatch": ("AttributeError: module 'cutlass.cute' has no attribute 'Tile'", "quack-kernels"),
     "glibc_old": (
         "WARNING Failed to import: version `GLIBC_2.34' not found\nModuleNotFoundError: No module named 'vllm._C'",
         "glibc 2.34",
@@ -61,6 +73,7 @@ CASES = {
     "ninja_not_on_path": ("FileNotFoundError: No such file or directory: 'ninja'", "PATH"),
     "compile_cache_race": ("RuntimeError: failed to get the hash of the compiled graph 3", "VLLM_CACHE_ROOT"),
     "hf_gated": ("huggingface_hub.errors.GatedRepoError: 403 for org/model", "HF_TOKEN"),
+    "hf_rate_limited": ("HfHubHTTPError: 429 Client Error: Too Many Requests for url", "HF_TOKEN"),
     "hf_offline": ("OSError: We couldn't connect to 'https://huggingface.co' for the files.", "folder"),
     "bad_local_path": (
         "HFValidationError: Repo id must be in the form 'repo_name' or 'namespace/repo_name': '/mnt/m'.",
@@ -72,6 +85,8 @@ CASES = {
         "Upgrade vLLM",
     ),
     "corrupt_weights": ("SafetensorError: Error while deserializing header: HeaderTooLarge", "download"),
+    "weights_mismatch": ("ValueError: There is no module or parameter named 'head' in LlamaForCausalLM", "base model"),
+    "lora_rank": ("ValueError: LoRA rank 64 is greater than max_lora_rank 16.", "at least 64"),
     "trust_remote_code": ("ValueError: org/model contains custom code", "trust_remote_code=True"),
     "no_chat_template": ("ValueError: a default chat template is no longer allowed", "chat=False"),
     "harmony_vocab": ("HarmonyError: error downloading or loading vocab file", "TIKTOKEN_ENCODINGS_BASE"),
@@ -104,6 +119,7 @@ CASES = {
     "uid_without_name": ("KeyError: 'getpwuid(): uid not found: 185'", "USER"),
     "cache_not_writable": ("OSError: [Errno 30] Read-only file system: '/srv/.triton'", "/srv/.triton"),
     "disk_full": ("OSError: [Errno 28] No space left on device", "HF_HOME"),
+    "cpu_seed": ("RuntimeError: CPU Generator does not use offset", "enable_chunked_prefill=False"),
     "engine_hang": ("TimeoutError: RPC call to execute_model timed out.", "restart"),
     "engine_dead": ("vllm.v1.engine.exceptions.EngineDeadError: see above", "memory"),
     "wrapper_only": ("RuntimeError: Engine core initialization failed.", "whole log"),
@@ -151,6 +167,12 @@ def test_an_unknown_failure_quotes_its_first_real_exception():
     trace = 'Traceback (most recent call last):\n    raise ValueError("No available memory for the cache blocks")\n'
     found = diagnose(dressed(trace + "ZeroDivisionError: division by zero\nKeyError: 'later'") + WRAPPER)
     assert (found.kind, found.evidence) == ("unknown", "ZeroDivisionError: division by zero")
+
+
+def test_an_exceptions_name_need_not_end_in_error():
+    trace = 'Traceback (most recent call last):\n  File "a.py", line 1\n    run()\nCompilationFailed: no such op'
+    assert diagnose(dressed(trace) + WRAPPER).evidence == "CompilationFailed: no such op"
+    assert diagnose("NVRM: Xid (PCI:0000:3b:00): 79, GPU has fallen off the bus.").kind == "gpu_hardware_fault"
 
 
 def test_the_evidence_is_the_cause_and_not_the_failed_command_around_it():

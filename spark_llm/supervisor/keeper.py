@@ -280,7 +280,7 @@ class EngineKeeper:
                 reason = f"its engine died (/health gave {status})" if status >= 500 else None
                 break
             await asyncio.sleep(0.1)
-            if reason := self._why_it_ended():
+            if generation != self._generation or (reason := self._why_it_ended()):
                 break
         if reason and generation == self._generation:
             self.give_up(reason)

@@ -68,8 +68,7 @@ class Launcher:
     async def end(self, grace: float) -> None:
         if engine := self.engine:
             await asyncio.to_thread(engine.end, grace)
-            engine.client.close()
-        self.engine = None
+        self.engine = None  # its client stays open for any thread that is still asking it
         self._folder.write_claim(None)
 
     async def _facts_and_adapters(self) -> tuple[facts.HostFacts, dict[str, str]]:

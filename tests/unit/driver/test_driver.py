@@ -17,7 +17,8 @@ from spark_llm.driver.quota import Quota
 from spark_llm.stats import Counts, ErrorRate
 from spark_llm.table import plan, session_settings
 from spark_llm.transport import driver_link
-from spark_llm.transport.driver_link import Envelope, QuotaRequest, TaskEnd
+from spark_llm.transport.driver_link import Envelope, QuotaRequest, ServerStatus, TaskEnd
+from spark_llm.transport.messages import ServerInfo
 
 
 @pytest.mark.parametrize("servers", [1, 8, 1000])
@@ -87,7 +88,7 @@ def test_a_server_whose_first_task_starts_late_is_not_called_idle(
     monkeypatch, caplog, rows_of_the_second, is_called_idle
 ):
     counts = Counts()
-    servers = [SimpleNamespace(instance=name, state="ready", tasks=0, counts=Counts()) for name in "ab"]
+    servers = [ServerStatus(name, name, "host", "ready", ServerInfo("m"), Counts(), [], 0, "") for name in "ab"]
     watcher = progress.Progress(counts, lambda: servers)
     for second, server, rows in [(100, 0, 50), (110, 1, 0), (120, 1, rows_of_the_second), (200, 1, 0)]:
         monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=lambda second=second: second))

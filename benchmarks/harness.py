@@ -74,4 +74,4 @@ def show(name, value, *, at_least=None, at_most=None, note=""):
         if bound is not None:
             verdict = f"{words} {bound:g}: {'met' if holds(value, bound) else 'MISSED'}"
             missed.extend([] if holds(value, bound) else [name])
-    print(f"{name:<62}{value:8.3f}  {verdict:<24}{note}", flush=True)
+    print(f"{name:<62}{value:8.3f}  {verdict:<24} {note}", flush=True)

@@ -58,6 +58,7 @@ def served():
 
 def quality():
     with served() as (spark, llm, saving):
+        spark.conf.set("spark.sql.shuffle.partitions", "2")
         for group in (fields, labels, yes_or_no):
             group(spark, llm, saving)
 
@@ -152,7 +153,7 @@ def labels(spark, llm, saving):
 
 
 def yes_or_no(spark, llm, saving):
-    """`filter` has one order, so the other is asked for with `generate`."""
+    """`filter` names no labels after a question, so both orders are among the plain ways."""
     scores, (intents, texts) = Scores(), _texts_by_intent()
     for intent, question in QUESTIONS.items():
         yes = [(text, "Yes") for text in (texts[intent] + _from_training(intent))[:47]]
@@ -160,11 +161,12 @@ def yes_or_no(spark, llm, saving):
         df, labelled = table(spark, yes[:30] + no[:30]), table(spark, yes[30:45] + no[30:45])
         examples = [(text, label == "Yes") for text, label in (yes[45], no[45], no[46], yes[46])]
         template = f'Message: "{{text}}"\n\n{question}'
-        by_hand = [(f"{template.format(text=text)}\n\nAnswer Yes or No.", ("No", "Yes")[one]) for text, one in examples]
+        by_hand = [(template.format(text=text), ("No", "Yes")[one]) for text, one in examples]
         plain = {
             "a plain question": (template, {}),
+            "ending with Yes or No": (f"{template}\n\nAnswer Yes or No.", {}),
             "ending with No or Yes": (f"{template}\n\nAnswer No or Yes.", {}),
-            "examples by hand": (f"{template}\n\nAnswer Yes or No.", {"examples": by_hand}),
+            "examples by hand": (template, {"examples": by_hand}),
         }
         for way, (asked, options) in plain.items():
             done = llm.generate(df, asked, choices=["No", "Yes"], **options, **saving)

@@ -195,7 +195,7 @@ class Verbs:
         A row is kept if its probability of yes is at least `threshold`, and `probability` names a new column for
         that. `calibrate` is as in `classify`, with True or False in the column `label`.
 
-            llm.filter(df, "Does this mention a safety risk? {review}", recall=0.95, precision=0.9)
+            llm.filter(df, "{review}\\n\\nDoes this review mention a safety risk?", recall=0.95, precision=0.9)
         """
         from spark_llm.operators.filter import Filter
 

@@ -1,4 +1,4 @@
-"""`calibrate=`: asks about texts without content, or about the user's labelled rows, and finds a correction."""
+"""`calibrate=`: asks about a text without content, or about the user's labelled rows, and finds a correction."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from spark_llm.rows.text.generation import TextRecipe
 from spark_llm.table import inputs, plan
 from spark_llm.table.runner import Runner
 
-_WITHOUT_CONTENT = ("N/A",)
+_WITHOUT_CONTENT = "N/A"
 _LEAST_ROWS = 10
 
 
@@ -81,8 +81,7 @@ def rows_to_ask(spark: SparkSession, calibrate: bool | DataFrame, recipe: TextRe
         return calibrate, asking
     assert recipe.template
     names = tuple(f"field_{at}" for at in range(len(recipe.fields)))
-    texts = spark.range(1, numPartitions=1).select(F.explode(F.array(*map(F.lit, _WITHOUT_CONTENT))).alias("text"))
-    rows = texts.selectExpr(*(f"text as {name}" for name in names))
+    rows = spark.range(1, numPartitions=1).select(*(F.lit(_WITHOUT_CONTENT).alias(name) for name in names))
     return rows, replace(asking, template=Template(recipe.template.parts, names))
 
 

@@ -29,6 +29,7 @@ from spark_llm.table.outcome import Result
 from spark_llm.table.runner import Runner
 
 _NO, _YES = "No", "Yes"
+_ASK = f"\n\nAnswer {_YES} or {_NO}."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,8 +76,11 @@ class Filter(Labelling):
         if self.probability is not None:
             check_new_column(self.probability, df.columns, "probability")
         template, options = parse_template(self.template, self.options), {**self.options, "choices": [_NO, _YES]}
-        wording = Wording(after=f"\n\nAnswer {_YES} or {_NO}.")
-        return {"answer": text_recipe(template, options, defaults, wording, synonyms=self.synonyms)}
+        if not template.ends_in_question:
+            return {"answer": text_recipe(template, options, defaults, Wording(after=_ASK), synonyms=self.synonyms)}
+        # After a question, that wording had a small model say yes to every row.
+        recipe = text_recipe(template, options, defaults, synonyms=self.synonyms)
+        return {"answer": replace(recipe, earlier_template=template.between("", _ASK))}
 
     def correction(self, runner: Runner, recipe: TextRecipe) -> Correction | None:
         if not self.needing_probabilities:

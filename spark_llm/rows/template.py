@@ -57,6 +57,10 @@ class Template:
     def is_bare_field(self) -> bool:
         return [part for part in self.parts if not isinstance(part, str) or part.strip()] == [0]
 
+    @property
+    def ends_in_question(self) -> bool:
+        return str(self.parts[-1]).rstrip().endswith(("?", "\uff1f", "\u061f"))
+
     def between(self, before: str, after: str) -> Template:
         """With this text, which is taken as it is, on either side."""
         return Template((before + str(self.parts[0]), *self.parts[1:], after), self.fields)

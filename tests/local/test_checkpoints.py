@@ -224,7 +224,11 @@ def test_format_1_still_opens(spark, llm, server, tmp_path):
 def test_every_format_serves_the_calls_that_wrote_it(spark, tmp_path, caplog):
     with simulated(spark, engine_args=calls.ENGINE_ARGS) as llm:
         (server,) = llm.servers()
-        for name, sampled in (("format-2", "#42eda5ceaa6a"), ("format-1-options", "#218f24e323a1")):
+        for name, sampled in (
+            ("format-3", "#35c4baae7bae"),
+            ("format-2", "#42eda5ceaa6a"),
+            ("format-1-options", "#218f24e323a1"),
+        ):
             assert "format 1" not in caplog.text
             path = shutil.copytree(FIXTURES / f"checkpoint-{name}", tmp_path / name)
             control(server, "DELETE")
@@ -274,3 +278,16 @@ def test_small_commits_are_merged_and_still_serve(spark, llm, server, tmp_path, 
         shutil.rmtree(merged.with_name(name))
     done = llm.generate(numbered(spark, 3, 1), "{prompt}", checkpoint=tmp_path, max_requests=0)
     assert of(done) == ["row 0", "row 1", "row 2"]
+
+
+def test_a_filter_finds_what_format_2_stored_under_its_earlier_wording(spark, tmp_path):
+    path = shutil.copytree(FIXTURES / "checkpoint-format-2-filter", tmp_path / "old")
+    with simulated(spark, engine_args=calls.ENGINE_ARGS) as llm:
+        sent(server := llm.servers()[0])
+        assert [sorted(row.id for row in kept.collect()) for kept in calls.filters(spark, llm, path)] == [
+            [2],
+            [0, 1, 3, 4],
+        ]
+        assert sent(server) == 0
+        llm.filter(numbered(spark, 6, 1), "{prompt}. Is it good?", checkpoint=path, probability="p")
+        assert control(server)["recent"][-1]["messages"][0]["content"].endswith("Is it good?")

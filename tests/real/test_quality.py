@@ -44,7 +44,7 @@ def test_fields_that_are_stated_are_found_and_with_examples_the_others_are_null(
 
 def test_a_calibrated_filter_drops_the_rows_that_it_should(llm, reviews):
     labelled = reviews.where("id > 10").selectExpr("review", "sentiment = 'positive' as label")
-    question = 'Review: "{review}"\n\nIs the customer happy with the product?'
+    question = 'Review: "{review}"\n\nIs this review positive?'
     kept = llm.filter(reviews.where("id <= 10"), question, calibrate=labelled).collect()
     assert sum(row.sentiment == "positive" for row in kept) >= 4
     assert sum(row.sentiment == "negative" for row in kept) <= 1

@@ -57,6 +57,8 @@ class TextRecipe(Recipe):
     """As the driver knew it. None stands for a recent vLLM."""
     correction: Correction | None = None
     """What will be applied to the labels' probabilities. Answers are stored without it."""
+    earlier_template: Template | None = None
+    """The wording under which checkpoints of format 2 hold this call's answers, where that was another."""
 
     name = "llm"
     arguments = ("prompt",)

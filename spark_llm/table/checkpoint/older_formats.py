@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -45,6 +45,10 @@ class OlderFormats:
         self._deployment = deployment
 
     def sources(self, recipe: Recipe) -> list[Source]:
+        if isinstance(recipe, TextRecipe):
+            if recipe.correction and (recipe.earlier_template or recipe.shots):
+                return []  # their probabilities are of another wording, and do not compare with new ones
+            recipe = replace(recipe, template=recipe.earlier_template or recipe.template)
         given = [name for name in OPTIONS_OF_SOME_ROWS if name in recipe.options]
         subsets = [some for count in range(len(given) + 1) for some in itertools.combinations(given, count)]
         model = self._deployment.info.identity

@@ -5,14 +5,16 @@ from __future__ import annotations
 import asyncio
 import itertools
 import pickle
-from collections.abc import AsyncIterator
-from contextlib import aclosing, asynccontextmanager
+import socket
+from collections.abc import AsyncIterator, Iterator
+from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
 
-from spark_llm.errors import ServerLostError
+from spark_llm.errors import ServerLostError, SparkLLMError
 from spark_llm.host.executor import Executor
 from spark_llm.host.run_folder import RunFolder
 from spark_llm.host.spec import Lease
 from spark_llm.supervisor.protocol import (
+    AwaitsInput,
     EndOfInput,
     Hello,
     Inquire,
@@ -22,6 +24,7 @@ from spark_llm.supervisor.protocol import (
     Report,
     Send,
     Status,
+    framed,
 )
 from spark_llm.supervisor.spawn import connect, connect_or_start
 from spark_llm.transport.driver_link import ServerStatus
@@ -52,6 +55,16 @@ async def inquire(lease: Lease, executor: Executor, question: Inquire) -> Server
         answer = await anext(messages, None)
     await stream.close()
     return answer.status if isinstance(answer, Status) else None
+
+
+@contextmanager
+def awaiting_input(lease: Lease, executor: Executor) -> Iterator[None]:
+    """Tells a running supervisor that a task starves its server. It starts nothing, since no row may ever come."""
+    with socket.socket(socket.AF_UNIX) as connection:
+        with suppress(OSError, SparkLLMError):
+            connection.connect(RunFolder.of(executor, lease.spec).control_socket)
+            connection.sendall(framed(AwaitsInput()))
+        yield
 
 
 class SupervisorClient:

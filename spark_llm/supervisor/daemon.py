@@ -34,6 +34,7 @@ from spark_llm.supervisor.group import Follower
 from spark_llm.supervisor.keeper import EngineKeeper, Traffic
 from spark_llm.supervisor.launcher import Launcher
 from spark_llm.supervisor.protocol import (
+    AwaitsInput,
     EndOfInput,
     Failed,
     Follow,
@@ -145,6 +146,9 @@ class Supervisor:
             async for message in stream.receive():
                 if isinstance(message, Report):
                     self._counts.add(message.counts, self._senders[stream].call, message.examples)
+                    continue
+                if isinstance(message, AwaitsInput):
+                    self._reading.add(stream)
                     continue
                 if isinstance(message, EndOfInput):
                     self._reading.discard(stream)

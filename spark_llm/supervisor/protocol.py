@@ -86,6 +86,10 @@ class Report(_Message):
     examples: dict[str, str]
 
 
+class AwaitsInput(_Message):
+    """From a task that has yet to get its first row. It holds for as long as the connection does."""
+
+
 class EndOfInput(_Message):
     pass
 
@@ -113,11 +117,16 @@ class Failed(_Message):
 
 
 _OfPeers = Send | Replied | Failed | Join | Joined | Follow | Launch | Serving | End | Ended
-Message = _OfPeers | Hello | Ready | Report | EndOfInput | Inquire | Status
+Message = _OfPeers | Hello | Ready | Report | AwaitsInput | EndOfInput | Inquire | Status
 _LENGTH = struct.Struct("!I")
 # Waking the other process costs more than a request does. The server never waits: more is queued for it.
 _GATHER_SECONDS = 0.01
 _FRAME_BYTES = 1 << 20
+
+
+def framed(message: Message) -> bytes:
+    encoded = msgspec.msgpack.encode(message)
+    return _LENGTH.pack(len(encoded)) + encoded
 
 
 class MessageStream:
@@ -132,9 +141,7 @@ class MessageStream:
     def send(self, message: Message) -> None:
         if not self._outgoing:
             asyncio.get_running_loop().call_later(_GATHER_SECONDS, self._flush)
-        encoded = msgspec.msgpack.encode(message)
-        self._outgoing += _LENGTH.pack(len(encoded))
-        self._outgoing += encoded
+        self._outgoing += framed(message)
         if len(self._outgoing) > _FRAME_BYTES:
             self._flush()
 

@@ -55,12 +55,12 @@ def column_values(answers: list[Answer], recipe: Recipe, time_zone: str) -> list
         answers = [dataclasses.replace(one, value=in_zone(one.value, recipe.result, zone)) for one in answers]
     if not recipe.options.get("details"):
         return [answer.value for answer in answers]
-    rest = {"reused": False, **dict.fromkeys(recipe.extra_details)}
-    names = ("value", *_IN_DETAILS, "error")
-    return [
-        None if one.is_skipped else {**{name: getattr(one, name) for name in names}, **rest, **(one.extras or {})}
-        for one in answers
-    ]
+    return [None if answer.is_skipped else _as_details(answer, recipe) for answer in answers]
+
+
+def _as_details(answer: Answer, recipe: Recipe) -> dict[str, Any]:
+    usual = {name: getattr(answer, name) for name in ("value", *_IN_DETAILS, "error")}
+    return {**usual, "reused": False, **{name: (answer.extras or {}).get(name) for name in recipe.extra_details}}
 
 
 def _zone(name: str) -> datetime.tzinfo:

@@ -7,7 +7,7 @@ import dataclasses
 import secrets
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -16,7 +16,7 @@ import httpx
 from spark_llm.engine import server_probe
 from spark_llm.errors import ConfigError, ServerLostError, leaving_task
 from spark_llm.host.spec import Lease
-from spark_llm.supervisor.client import SupervisorClient, ensure
+from spark_llm.supervisor.client import SupervisorClient, awaiting_input, ensure
 from spark_llm.transport.driver_link import DriverLink
 from spark_llm.transport.messages import Address, Sender, ServerInfo, Transport
 from spark_llm.worker import tasks
@@ -46,6 +46,9 @@ class SupervisorConnector:
         if state := context.getLocalProperty(self.lease.stopped_conf):
             raise self.lease.stopped_error(is_started_again=state == "started again")
         return ensure(self.lease, tasks.this_executor(self.lease), Sender(call, context.stageId(), self.identity))
+
+    def awaiting_input(self) -> AbstractContextManager[None]:
+        return awaiting_input(self.lease, tasks.this_executor(self.lease))
 
     def address(self) -> Address:
         async def ask() -> Address:
@@ -104,6 +107,9 @@ class EndpointConnector:
             yield transport
         finally:
             await transport.close()
+
+    def awaiting_input(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def address(self) -> Address:
         return secrets.choice(self.addresses)

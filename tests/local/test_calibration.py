@@ -15,7 +15,7 @@ LEANING = {
     "cheese": {"a": 0.6, "b": 0.1, "c": 0.3, "Yes": 0.7, "No": 0.3},
 }
 TEXTS = {f"{word} {number}": word for word in ("apple", "bread", "cheese") for number in range(400)}
-ALIKE = {"N/A": {"x": 0.9, "card": 0.1}, "here": {"x": 0.6, "card": 0.4}, "elsewhere": {"x": 0.99, "card": 0.01}}
+ALIKE = {"N/A": {"x": 0.9, "card": 0.1}, "here": {"x": 0.6, "card": 0.4}, "elsewhere": {"x": 0.99, "card": 1e-12}}
 
 
 @pytest.fixture(scope="module")

@@ -30,11 +30,14 @@ class Correction:
 
     def can_use(self, extras: Mapping[str, Any]) -> bool:
         """Labels that a search did not tell apart have equal shares of their sum, and any of them may have it all."""
-        if not (shares := list((extras.get("probabilities") or {}).values())):
+        if not (shares := extras.get("probabilities")):
             return False
-        equal = Counter(shares)
-        sizes = extras.get("group_sizes") or [equal[share] for share in shares]
-        bounds = [_log(share * size) for share, size in zip(shares, sizes, strict=True)]
+        if (sizes := extras.get("group_sizes")) is None:  # formats 1 and 2 do not say
+            alike = Counter((label[0], share) for label, share in shares.items())
+            sizes = [alike[label[0], share] for label, share in shares.items()]
+        if not sizes:
+            return True
+        bounds = [_log(share * size) for share, size in zip(shares.values(), sizes, strict=True)]
         return all(sizes[label] == 1 for label in self.contenders(bounds))
 
     def applied(self, probabilities: Mapping[str, float]) -> tuple[str, dict[str, float]]:

@@ -58,9 +58,8 @@ class LabelScorer:
         while (stem := search.next_stem()) is not None:
             search.record(stem, await self._step(row, stem, tree))
         answer, shares = row.answer, dict(zip(self._labels, search.probabilities(), strict=True))
-        answer.extras = {"probabilities": shares}
-        if self._correction:  # equal probabilities alone would have a later call ask again
-            answer.extras["group_sizes"] = search.group_sizes()
+        sizes = search.group_sizes()
+        answer.extras = {"probabilities": shares, "group_sizes": sizes if max(sizes) > 1 else []}
         answer.value = answer.text = max(shares, key=shares.__getitem__)
         return answer
 

@@ -101,8 +101,11 @@ def answer_batches(
                 tally.send()
 
     def groups() -> Iterator[list[list[Any]]]:
-        for rows in batches:
+        with connector.awaiting_input():
+            rows = next(source := iter(batches), None)
+        while rows is not None:
             yield [rows[start : start + rows_per_request] for start in range(0, len(rows), rows_per_request)]
+            rows = next(source, None)
         input_ended.set_result(None)
 
     ordered = OrderedMap(open_handler, inputs.size_of, lambda answers: sum([answer.size for answer in answers]))

@@ -1,20 +1,24 @@
 """What a call costs beside its requests: Spark jobs, commits between slow answers, and a long history."""
 
+import json
 import shutil
 import tempfile
 from pathlib import Path
 from statistics import median
 
 from benchmarks import contenders as run
-from benchmarks.harness import show, simulated_gpu
+from benchmarks.harness import session, show, simulated_gpu
 from spark_llm.table.checkpoint.folder import new_name
-from tests.support import numbered
+from tests.support import numbered, simulated
 
 
 def spark_jobs():
-    """The median of five calls, after one that warms Spark up."""
-    with simulated_gpu("local[2]", speed=50) as (spark, llm), tempfile.TemporaryDirectory() as folder:
-        few, many = numbered(spark, 20, 2), numbered(spark, 1500, 2)
+    """The median of three calls, after one that warms Spark up."""
+    with tempfile.TemporaryDirectory() as folder, session("local[2]") as spark:
+        texts = {f"{number} {('apple', 'bread')[number % 2]}": "ab"[number % 2] for number in range(1500)}
+        (labels := Path(folder, "labels.json")).write_text(json.dumps(texts))
+        llm = simulated(spark, sim={"labels": labels}).start()
+        few, many = numbered(spark, 20, 2), spark.createDataFrame([(text,) for text in texts], "prompt string")
         groups = numbered(spark, 200, 2).selectExpr("prompt", "id % 2 as half")
         summary = {"instruction": "Sum up. [sim:tokens=9]", "by": "half", "chunk_tokens": 100}
         calls = {
@@ -22,16 +26,21 @@ def spark_jobs():
             "generate with a checkpoint": (10, lambda path: llm.generate(few, "{prompt}", checkpoint=path)),
             "a resume with nothing to do": (6, lambda path: llm.generate(few, "{prompt}", checkpoint=path)),
             "a cascade": (30, lambda path: llm.classify(many, "{prompt}", ["a", "b"], agreement=0.9, checkpoint=path)),
+            "a cascade that learns nothing": (
+                None,
+                lambda path: llm.classify(many, "Any {prompt}", ["a", "b"], agreement=0.9, checkpoint=path),
+            ),
             "summarize": (30, lambda path: llm.summarize(groups, "{prompt}", checkpoint=path, **summary)),
         }
         scheduler = spark.sparkContext._jsc.sc().dagScheduler()
         for name, (most, call) in calls.items():
             seconds, jobs = [], []
-            for turn in range(6):
+            for turn in range(4):
                 before = scheduler.numTotalJobs()
                 seconds.append(run.timed(call, f"{folder}/{turn}"))
                 jobs.append(scheduler.numTotalJobs() - before)
             show(f"Spark jobs: {name}", max(jobs), at_most=most, note=f"{median(seconds[1:]):.2f} s")
+        llm.stop()
 
 
 def slow_answers():

@@ -15,6 +15,7 @@ from spark_llm.errors import ConfigError
 from spark_llm.table import executor_copies, session_settings
 
 _SMALL_BYTES = 32 << 20
+_TINY_BYTES = 2 << 20
 _PARTITIONS = "spark.sql.shuffle.partitions"
 _NOT_ADAPTIVE = {"spark.sql.adaptive.enabled": "false"}
 
@@ -84,11 +85,16 @@ class Workspace:
         """Aggregates over all of a kept frame, given in SQL."""
         query = frame.selectExpr(*(f"{expression} as {name}" for name, expression in aggregates.items()))
         if not is_connect(self.spark):
-            with session_settings.tuned(self.spark, _NOT_ADAPTIVE):
+            with session_settings.tuned(self.spark, {**_NOT_ADAPTIVE, **self._for_its_size}):
                 spark_internals.plan_now(query)
         return query.collect()[0]
 
     def planning(self) -> AbstractContextManager[None]:
         """It lasts only while a plan is made, since other threads share the session."""
         settings = {**_NOT_ADAPTIVE, _PARTITIONS: str(self._partitions)} if self._partitions else {}
-        return session_settings.tuned(self.spark, settings)
+        return session_settings.tuned(self.spark, {**settings, **self._for_its_size})
+
+    @property
+    def _for_its_size(self) -> dict[str, str]:
+        """Generating code for a whole stage takes longer than a few thousand rows do."""
+        return {"spark.sql.codegen.wholeStage": "false"} if self._partitions and self._size < _TINY_BYTES else {}

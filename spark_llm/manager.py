@@ -192,6 +192,7 @@ class ServerManager(Verbs):
             count = sum(server.rank == 0 for server in self.servers())
             fleet.say_if_context_is_short(found.surveys)
             logger.info("%s ready in %s.", counted(count, "server"), duration(time.monotonic() - began))
+        fleet.monitor.progress.has_started = True
         return self
 
     def stop(self) -> None:

@@ -87,6 +87,8 @@ class _Meter:
 
 class Progress:
     def __init__(self, counts: Counts, statuses: Callable[[], list[ServerStatus]]) -> None:
+        self.has_started = False
+        """Until then, a server's trouble is what `start()` raises."""
         self.history = History()
         self._troubles: dict[str, tuple[str, int]] = {}
         self._counts = counts
@@ -169,7 +171,7 @@ class Progress:
             self._say_once(kind, f"{what} details=True shows which rows, and what the server said.{fix}")
         for status in statuses:
             trouble = status.trouble, status.counts.total.get("restarts", 0)
-            if status.trouble and trouble != self._troubles.get(status.instance):
+            if self.has_started and status.trouble and trouble != self._troubles.get(status.instance):
                 self._troubles[status.instance] = trouble
                 logger.warning("%s", status.trouble)
         for cause, (what, fix) in _BOTTLENECKS.items():

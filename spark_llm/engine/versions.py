@@ -16,6 +16,11 @@ from spark_llm.engine import grammar
 
 NEWEST = "0.36.0"
 PROBE_KEY = "q7"
+# The command reads its own version by the name vllm, only to print it. The rest of vLLM must see the true name.
+_SERVE_UNDER_ANY_NAME = (
+    "from types import SimpleNamespace as Names; from vllm.entrypoints.cli import main as command; "
+    "command.importlib = Names(metadata=Names(version=str)); command.main()"
+)
 
 _SINCE = {
     "negated_flags": "0.10.1",
@@ -77,12 +82,10 @@ def has_serve_command(modules: list[str], distribution: str) -> bool:
 
 
 def serve_arguments(distribution: str, model: str) -> list[str]:
-    """What follows `python` for `vllm serve` itself, which alone runs a group. A renamed build is lent its name."""
+    """What follows `python` for `vllm serve` itself, which alone runs a group."""
     if distribution == "vllm":
         return ["-m", "vllm.entrypoints.cli.main", "serve", model]
-    lent = f"lambda name, real=m.version: real({distribution!r} if name == 'vllm' else name)"
-    script = f"import importlib.metadata as m; m.version = {lent}; from vllm.entrypoints.cli.main import main; main()"
-    return ["-c", script, "serve", model]
+    return ["-c", _SERVE_UNDER_ANY_NAME, "serve", model]
 
 
 def launch_arguments(modules: list[str], distribution: str, model: str) -> list[str]:

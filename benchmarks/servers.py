@@ -16,6 +16,8 @@ PROMPT = "[sim:tokens=100] "
 
 def _seconds(spark, llm, rows, partitions):
     df = numbered(spark, rows, partitions, PROMPT)
+    for _ in range(2):  # new JVMs compile a plan's code, and more of them take longer to on the same cores
+        run.drain(llm.generate(numbered(spark, 400, partitions), "{prompt}", cache=False), 400)
     run.drain(numbered(spark, 4 * partitions, partitions).withColumn("answer", llm.udf()("prompt")), 4 * partitions)
     return {
         "udf": run.timed(run.drain, df.withColumn("answer", llm.udf(cache=False)("prompt")), rows),

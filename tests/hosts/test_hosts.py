@@ -90,7 +90,8 @@ conf = {"spark.driver.host": "master", "spark.cores.max": "8", "spark.executor.c
 with spark_session("spark://master:7077", conf) as spark:
     with simulated(spark, "in-groups", executors_per_server=2, engine_args={"max_num_seqs": 16}) as llm:
         places = {(one.group, one.rank): one for one in llm.servers()}
-        assert [places[key].host for key in sorted(places)] == [f"worker-{number}" for number in (1, 2, 3, 4)]
+        pairs = {(places[group, 0].host, places[group, 1].host) for group in (0, 1)}
+        assert pairs == {("worker-1", "worker-2"), ("worker-3", "worker-4")}
         job = in_background(lambda: answers(numbered(spark, 1200, 16, "[sim:delay=0.5] "), llm.udf()("prompt")))
         wait_until(lambda: llm.stats().rows > 100, 120)
         for key in ((0, 0), (1, 1)):

@@ -257,12 +257,14 @@ class ServerManager(Verbs):
         spec = replace(
             self._backend.lease.spec,
             application=application,
-            commits={},
             gpus_per_executor=gpus,
             local_gpus=local_gpus,
             executor_cores=cluster.executor_cores,
             rapids_share=cluster.rapids_share,
         )
+        # Running servers keep their commits, or adopting them would restart them under another manager's job.
+        running = [fleet.lease.spec for fleet in Fleet.running() if fleet.lease.spec.key == spec.key]
+        spec = replace(spec, commits=running[0].commits if running else {})
         link = listener.open_link(cluster)
         # Rows would cross the network unencrypted on their way to another executor's server.
         may_forward = not cluster.encrypts_traffic or spec.group_size > 1

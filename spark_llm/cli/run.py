@@ -51,11 +51,12 @@ def run_job(task: Task, config: Config) -> None:
     if given.file:
         _fitted(task, list(given.file.kinds), source)
 
-    labelled = None
+    labelled, places = None, [source, target]
     if config.calibrate_on:
-        labelled = reading.Input(Place.of(config.calibrate_on), Config(encoding=config.encoding), template)
+        places.append(Place.of(config.calibrate_on))
+        labelled = reading.Input(places[-1], Config(encoding=config.encoding, delimiter=config.delimiter), template)
 
-    needs_catalog = "table" in (source.format, target.format)
+    needs_catalog = any(place.format == "table" for place in places)
     with (
         open_session(config, needs_catalog=needs_catalog, output=target) as spark,
         given.opened(spark) as df,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 
 from spark_llm.control.placement import Placement
 from spark_llm.control.server_registry import Entry, Registry
@@ -63,9 +63,16 @@ class Heartbeats:
                 self._changed.notify_all()
             return self.placement.peers_for(executor, self._by_executor())
 
-    def has_vacancies(self) -> bool:
+    def add_groups(self, executors: Sequence[str], size: int, patience: float) -> None:
         with self._changed:
-            return bool(self.placement.vacancies(self._by_executor()))
+            self.placement.add_groups(executors, size, patience, self._by_executor())
+
+    def needs_newcomers(self) -> bool:
+        """Whether an executor that has no supervisor could fill a group, or take over from a failed server."""
+        with self._changed:
+            statuses = self._by_executor()
+            is_short = self.placement.vacancies(statuses) or (self._needs_peers and self.placement.is_hopeless)
+        return bool(is_short) and self.placement.has_unheard_executors(statuses)
 
     def _by_executor(self) -> dict[str, ServerStatus]:
         return {status.executor: status for status in self._registry.statuses()}

@@ -50,11 +50,12 @@ class LogFolder:
                     self._save(name)
             except Exception as error:
                 self._changed |= names
-                logger.warning("The logs were not written to %s: %s", self._path, first_line(error))
+                logger.warning("The logs are in %s, and not in %s: %s", self._spool, self._path, first_line(error))
 
     def close(self) -> None:
         self.save()
-        shutil.rmtree(self._spool, ignore_errors=True)
+        if not self._changed:
+            shutil.rmtree(self._spool, ignore_errors=True)
 
     def _save(self, name: str) -> None:
         source, target = Path(self._spool, name), f"{self._path}/{name}"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from spark_llm.transport.driver_link import Peer, PeerList, Role, ServerStatus
 
@@ -13,21 +13,40 @@ Statuses = Mapping[str, ServerStatus]
 _GONE = ("lost", "stopping", "stopped")
 _CAN_ANSWER = ("ready", "starting", "idle")
 _MOST_PEERS = 16
+_SECONDS_TO_ENLIST = 30
 
 
 class Placement:
     """Its owner holds a lock around every use."""
 
-    def __init__(self, groups: Sequence[Sequence[str]] = (), patience: float = 0.0) -> None:
-        """`patience` is the seconds for which a group waits for a lost member's replacement."""
-        self._groups = [list(group) for group in groups]
-        self._roles = {name: Role(at, rank) for at, group in enumerate(groups) for rank, name in enumerate(group)}
-        self._patience = patience
+    def __init__(self, count_executors: Callable[[], int] = int) -> None:
+        self._count_executors = count_executors
+        self._groups: list[list[str]] = []
+        self._roles: dict[str, Role] = {}
+        self._patience = 0.0
         self._hopeless_since: float | None = None
+
+    def add_groups(self, executors: Sequence[str], size: int, patience: float, statuses: Statuses) -> None:
+        """Of those that have no place yet. A group waits `patience` seconds for a lost member's replacement."""
+        self._patience = patience
+        new = [name for name in executors if self.role_of(name, statuses) is None]
+        for start in range(0, len(new) - size + 1, size):
+            group = new[start : start + size]
+            self._roles.update((name, Role(len(self._groups), rank)) for rank, name in enumerate(group))
+            self._groups.append(group)
+
+    def has_unheard_executors(self, statuses: Statuses) -> bool:
+        """Such an executor has no supervisor, since no task has run there."""
+        return self._count_executors() > sum(one.state not in _GONE for one in statuses.values())
 
     @property
     def has_groups(self) -> bool:
         return bool(self._groups)
+
+    @property
+    def is_hopeless(self) -> bool:
+        """Whether the last executor that asked for a server found none that could ever answer."""
+        return self._hopeless_since is not None
 
     def vacancies(self, statuses: Statuses) -> list[str]:
         """The members that are gone. Each keeps its place until another executor comes, since it may only be slow."""
@@ -58,7 +77,10 @@ class Placement:
         self._hopeless_since = self._hopeless_since or time.monotonic()
         heads = [statuses.get(group[0]) for group in self._groups]
         awaits_a_head = any(one is None or one.state in _GONE or not one.takes_requests for one in heads)
-        if awaits_a_head and time.monotonic() - self._hopeless_since < self._patience:
+        waited = time.monotonic() - self._hopeless_since
+        if (awaits_a_head and waited < self._patience) or (
+            waited < _SECONDS_TO_ENLIST and self.has_unheard_executors(statuses)
+        ):
             return PeerList()
         failures = [one.trouble for one in servers if one.executor != executor]
         return PeerList(why_none="\n".join(["No other server is left.", *failures[:1]]))

@@ -39,6 +39,7 @@ class ControlPlane:
         self._spark = spark
         self._cluster = cluster
         self._heartbeats = heartbeats
+        heartbeats.placement = Placement(lambda: self.layout().executors)
         self._layout = Layout(0, 0, 0)
         self._hears_heartbeats = True
         self._is_surveyed = False
@@ -54,7 +55,7 @@ class ControlPlane:
         self._layout = layout
         self._hears_heartbeats &= lease.link is not None
         listener.receive(lease.link, receiver)
-        if not self._upkeep and (self._logs or lease.spec.group_size > 1):
+        if not self._upkeep:
             self._upkeep = threading.Thread(target=self._keep_up, name="spark-llm-upkeep", daemon=True)
             self._upkeep.start()
 
@@ -65,8 +66,8 @@ class ControlPlane:
             self._hears_heartbeats = False
             place = f"{lease.link.host}:{lease.link.port}"
             logger.warning("Executors cannot reach the driver at %s. %s", place, listener.WITHOUT_A_LINK)
-        if not self._heartbeats.placement.has_groups and (groups := {one.group for one in surveys if one.group}):
-            self._heartbeats.placement = Placement(sorted(groups), lease.startup_timeout)
+        in_groups = [name for group in sorted({one.group for one in surveys}) for name in group]
+        self._heartbeats.add_groups(in_groups, lease.spec.group_size, lease.startup_timeout)
 
     def layout(self) -> Layout:
         if self._cluster.is_connect and not self._cluster.is_dynamic:
@@ -116,10 +117,10 @@ class ControlPlane:
         seen: set[str] = set()
         for _ in range(_ROUNDS_OF_VISITS if layout.executors else 0):
             visits = jobs.scatter(self._spark, layout, visit, "visit the servers")
-            found = {executor: status for executor, status in visits if status}
-            for status in found.values():
+            found = {executor for executor, status in visits if status}
+            for status in (status for _, status in visits if status):  # only the first has the new log
                 self._heartbeats.record(status)
-            self._heartbeats.mark_stopped({executor for executor, _ in visits} - set(found))
+            self._heartbeats.mark_stopped({executor for executor, _ in visits} - found)
             seen.update(executor for executor, _ in visits)
             if len(seen) >= layout.executors:
                 return
@@ -138,7 +139,5 @@ class ControlPlane:
 
     def _enlist_newcomers(self) -> None:
         """A replacement has no supervisor until a task runs there, and the job's tasks may all be waiting elsewhere."""
-        if self._heartbeats.has_vacancies():
-            heard = sum(status.state not in ("lost", "stopped") for status in self._heartbeats.statuses())
-            if (layout := self.layout()).executors > heard:
-                jobs.scatter(self._spark, layout, partial(tasks.enlist, self.leases[-1]), "complete a group")
+        if self._heartbeats.needs_newcomers():
+            jobs.scatter(self._spark, self.layout(), partial(tasks.enlist, self.leases[-1]), "find another server")

@@ -19,7 +19,16 @@ from spark_llm.driver.query_answers import QueryAnswers
 from spark_llm.driver.quota import Quota
 from spark_llm.log import logger
 from spark_llm.stats import Counts, Stats
-from spark_llm.transport.driver_link import Exchange, Heartbeat, Instructions, Message, PeerQuery, QuotaRequest, TaskEnd
+from spark_llm.transport.driver_link import (
+    Exchange,
+    Heartbeat,
+    Instructions,
+    Message,
+    PeerQuery,
+    QuotaRequest,
+    ServerStatus,
+    TaskEnd,
+)
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
@@ -32,7 +41,7 @@ class Monitor:
         self.error_rates = ErrorRates(partial(stage_size, spark))
         self.progress = Progress(self.counts, self.heartbeats.statuses)
         self.rows_of_last_summary = 0
-        self._lost: dict[str, None] = {}
+        self._lost: dict[str, str] = {}
         self._quota = Quota()
         self._query_answers = QueryAnswers(partial(running_plan, spark))
         self._adding = threading.Lock()
@@ -44,7 +53,7 @@ class Monitor:
     def stats(self, counts: Mapping[str, int] | None = None) -> Stats:
         """Of everything so far, unless `counts` are given."""
         stats = Stats.from_counts(self.counts.total if counts is None else counts)
-        return replace(stats, lost_servers=tuple(self._lost), history=self.progress.history.samples())
+        return replace(stats, lost_servers=tuple(self._lost.values()), history=self.progress.history.samples())
 
     def log_totals(self) -> None:
         """Unless they would only repeat the summary of the one call that was made."""
@@ -52,11 +61,17 @@ class Monitor:
         if (stats := self.stats()).rows != self.rows_of_last_summary:
             logger.info("In all: %s", stats)
 
+    def _note_loss(self, status: ServerStatus) -> None:
+        if status.state == "failed":
+            group = f", the head of group {status.role.group}" if status.role else ""
+            self._lost = {**self._lost, status.executor: f"{status.executor} ({status.host}{group})"}
+        elif status.state == "ready" and status.executor in self._lost:
+            self._lost = {name: place for name, place in self._lost.items() if name != status.executor}
+
     def receive(self, message: Message) -> object:
         if isinstance(message, Heartbeat):
             self.heartbeats.record(message.status, message.round, is_beat=True)
-            if message.status.state == "failed":
-                self._lost[f"{message.status.executor} ({message.status.host})"] = None
+            self._note_loss(message.status)
             self.progress.update()
             if message.status.state != "stopped":
                 return self.heartbeats.wait_for_news(message.status.executor, message.round)

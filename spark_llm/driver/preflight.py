@@ -95,7 +95,7 @@ def preflight(
 def _with_commits(spark: SparkSession, lease: Lease) -> Lease:
     """One executor asks the Hub, since the driver may have another network, token or cache."""
     deadline = time.monotonic() + lease.startup_timeout
-    for attempt in itertools.count() if lease.spec.command is None else ():
+    for attempt in itertools.count() if lease.spec.command is None and not lease.spec.commits else ():
         ((commits,),) = jobs.run_tasks(spark, partial(tasks.commits, lease), 1, "find the model's commit", timeout=120)
         if commits is not None:
             return replace(lease, spec=replace(lease.spec, commits=commits))
@@ -185,6 +185,8 @@ def _check_layout(cluster: ClusterSettings, layout: Layout) -> list[Finding]:
             "No executor has registered. Lower spark.executor.cores, spark.executor.memory or "
             "spark.executor.resource.gpu.amount to what one worker has free, or add workers."
         )
+        if cluster.can_resize:
+            message += " If the cluster is only busy, pass skip_checks=['executors'] to wait in its queue."
         return [Finding("error", message, "executors")]
     if layout.slots < layout.executors:
         message = f"An executor has {layout.cores} cores, too few for a task. Set spark.task.cpus=1."

@@ -15,7 +15,7 @@ from typing import Any
 from spark_llm.engine.thinking import Thinking
 from spark_llm.host.facts import ModelFacts
 from spark_llm.host.model_files import content_hash, describe, loadable_files, module_folders
-from spark_llm.host.repositories import adapter_and_tokenizer_commits
+from spark_llm.host.repositories import adapter_commits, tokenizer_commit
 from spark_llm.host.spec import ServerSpec
 from spark_llm.transport.messages import SIMULATED, ServerInfo
 
@@ -48,11 +48,16 @@ class ModelProfile:
     thinking: Thinking
     variant: str
     commit: str | None
+    adapters: tuple[tuple[str, str], ...] = ()
+    """The commit of each that is on the Hub. The files of the others are in the identity."""
 
     def applied_to(self, info: ServerInfo) -> ServerInfo:
-        """Its adapters' files are in the identity, which says more than their paths do."""
         return replace(
-            info, identity=self.identity, variant=info.variant or self.variant, commit=self.commit, adapters=()
+            info,
+            identity=self.identity,
+            variant=info.variant or self.variant,
+            commit=self.commit,
+            adapters=self.adapters,
         )
 
 
@@ -70,9 +75,13 @@ def profile(spec: ServerSpec, probed: ModelFacts | None) -> ModelProfile:
     model = probed or (ModelFacts(**describe(spec.model, None, None)) if is_folder else ModelFacts())
     described = [model.identity or spec.model, _with_paths_replaced(options_that_count(spec.engine_args), content_hash)]
     identity = hashlib.sha256(json.dumps(described, sort_keys=True, default=str).encode()).hexdigest()
-    variant = SIMULATED if spec.is_simulated else "".join([model.modules_hash, *adapter_and_tokenizer_commits(spec)])
+    variant = SIMULATED if spec.is_simulated else model.modules_hash + tokenizer_commit(spec)
     return ModelProfile(
-        identity, thinking_of(spec, model), variant, model.identity and model.identity.rpartition("@")[2]
+        identity,
+        thinking_of(spec, model),
+        variant,
+        model.identity and model.identity.rpartition("@")[2],
+        adapter_commits(spec),
     )
 
 

@@ -137,7 +137,11 @@ def _cpu(spec: ServerSpec, facts: HostFacts) -> Preset:
     if spec.group_size > 1:  # eager mode skips the warm-up that gives a later stage its buffers
         args.update(enforce_eager=None, compilation_config={"mode": 1, "backend": "eager"})
         env["TORCHDYNAMO_DISABLE"] = "1"
-    if length and not model.is_pooling:  # with a seed, a prompt that is read in parts crashes the engine
+    # With a seed, a prompt that is read in parts crashes the engine. To read it whole, a step must hold the context.
+    given = {**args, **spec.engine_args}
+    may_be_longer = "hf_overrides" in given or model.text_config.get("rope_scaling")
+    is_known = given["max_model_len"] == length if "max_model_len" in given else not may_be_longer
+    if length > 0 and is_known and not model.is_pooling and "max_num_batched_tokens" not in given:
         args.update(enable_chunked_prefill=False, max_num_batched_tokens=max(length, _CPU_TOKENS_A_STEP))
     # A separate worker process, and threads that spin while they wait, take cores from the model and from Spark.
     env.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", OMP_WAIT_POLICY="PASSIVE")

@@ -106,11 +106,22 @@ def snapshots(commits: dict[str, str]) -> dict[str, Any]:
     import huggingface_hub as hub
 
     try:
-        return {"folders": {name: hub.snapshot_download(name, revision=commit) for name, commit in commits.items()}}
+        folders = {name: hub.snapshot_download(name, revision=commit) for name, commit in commits.items()}
     except Exception as error:
         if _status_of(error) != 429:
             raise
         return {"folders": None}
+    for name, commit in commits.items():
+        _note_commit(_ref(name, None, None), commit)
+    return {"folders": folders}
+
+
+def _note_commit(ref: Path, commit: str) -> None:
+    """The Hub's client notes a branch's commit only when asked for the branch. A later start offline needs that."""
+    with suppress(OSError):
+        ref.parent.mkdir(parents=True, exist_ok=True)
+        if not ref.exists() or ref.read_text() != commit:
+            ref.write_text(commit)
 
 
 def _status_of(error: BaseException | None) -> int | None:
@@ -207,11 +218,7 @@ def describe(model: str, revision: str | None, download_dir: str | None, commit:
         return {"problem": "unreadable", "detail": "not a folder or a Hugging Face repository"}
     found = describe_repository(model, commit or revision, download_dir)
     if commit and commit != revision and "config" in found:
-        # The Hub's client notes a branch's commit only when asked for the branch. A later start offline needs that.
-        with suppress(OSError):
-            (ref := _ref(model, revision, download_dir)).parent.mkdir(parents=True, exist_ok=True)
-            if not ref.exists() or ref.read_text() != commit:
-                ref.write_text(commit)
+        _note_commit(_ref(model, revision, download_dir), commit)
     return found
 
 

@@ -33,7 +33,7 @@ def resolve(spec: ServerSpec) -> dict[str, str] | None:
     wanted[spec.model] = args.get("revision")
     wanted = {name: one for name, one in wanted.items() if _REPOSITORY.fullmatch(name) and not os.path.exists(name)}
     if wanted:
-        with suppress(OSError, ValueError, subprocess.TimeoutExpired):
+        with suppress(OSError, ValueError, subprocess.TimeoutExpired):  # the checks then name the cause
             environment = inherited_environment(spec)
             if not environment.get("VLLM_USE_MODELSCOPE"):
                 found = ask_about_files(("commits", wanted, args.get("download_dir")), environment, _SECONDS_TO_ASK)
@@ -64,8 +64,16 @@ def pinned_arguments(spec: ServerSpec, folders: Mapping[str, str]) -> dict[str, 
     return pinned
 
 
-def adapter_and_tokenizer_commits(spec: ServerSpec) -> list[str]:
-    return sorted(commit for name, commit in spec.commits.items() if name != spec.model)
+def adapter_commits(spec: ServerSpec) -> tuple[tuple[str, str], ...]:
+    """By the adapter's name."""
+    pinned = (one for one in _adapters(spec) if _source(one) in spec.commits)
+    return tuple((str(one.get("name")), spec.commits[_source(one)]) for one in pinned)
+
+
+def tokenizer_commit(spec: ServerSpec) -> str:
+    """Empty where it is the model's own."""
+    tokenizer = str(spec.engine_args.get("tokenizer") or spec.model)
+    return "" if tokenizer == spec.model else spec.commits.get(tokenizer, "")
 
 
 def _adapters(spec: ServerSpec) -> list[dict[str, Any]]:

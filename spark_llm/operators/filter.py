@@ -89,5 +89,8 @@ class Filter(Labelling):
 
     def run(self, runner: Runner, df: DataFrame, recipes: Mapping[str, Recipe]) -> Result:
         result, _ = self.labelled(runner, df, recipes)
-        new = {self.probability: F.col("answer_0.probabilities")[_YES]} if self.probability else {}
-        return replace(result, shown=result.table(F.col("answer_0.value") == _YES, new), needs_every_row=True)
+        of_yes = F.col("answer_0.probabilities")[_YES]
+        # Between equal probabilities the model's own label is No, and a row at the threshold is kept.
+        is_kept = (F.col("answer_0.value") == _YES) | (of_yes >= self.threshold)
+        new = {self.probability: of_yes} if self.probability else {}
+        return replace(result, shown=result.table(is_kept, new), needs_every_row=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -99,17 +99,18 @@ class Labelling(Task):
                 "%s",
                 f"The classifier decided {decided:,} of {rows:,} rows, and avoided {decided / rows:.0%} of the calls.",
             )
-        self._report_counts(runner, result, recipe.options.get("choices") or ())
+        self._report_counts(runner, result, recipe)
         return result, finding
 
-    def _report_counts(self, runner: Runner, result: Result, labels: Sequence[str]) -> None:
+    def _report_counts(self, runner: Runner, result: Result, recipe: TextRecipe) -> None:
+        labels, is_ranking = recipe.options.get("choices") or (), recipe.correction and recipe.correction.threshold == 0
         counted = result.rows.where("answer_0.value is not null").groupBy("answer_0.value").count()
         counts = Counter({**dict.fromkeys(labels, 0), **dict(runner.workspace.collect(counted))})
         listed = ", ".join(f"{label} {count:,}" for label, count in counts.most_common(LABELS_SHOWN))
         logger.info("Rows for each label: %s%s.", listed, ", ..." if len(counts) > LABELS_SHOWN else "")
         ((label, most),) = counts.most_common(1)
-        if counts.total() >= _ROWS_TO_JUDGE and most >= _NEARLY_ALL * counts.total():
-            if isinstance(self.calibrate, bool):
+        if counts.total() >= _ROWS_TO_JUDGE and most >= _NEARLY_ALL * counts.total() and not is_ranking:
+            if isinstance(self.calibrate, bool) and recipe.scores_labels:
                 step = "label 30 rows and pass them as calibrate=, with the answer in a column `label`"
             else:
                 step = "give examples=, or use a larger model"
@@ -121,10 +122,12 @@ class Labelling(Task):
 
     def priced(self, runner: Runner, df: DataFrame, recipes: Mapping[str, Recipe]) -> Priced:
         advice = "This is the most that it can cost. How many calls the classifier spares depends on the answers."
+        output, recipe = _only(recipes)
+        if self.needing_probabilities:  # the correction is not known yet, so any may be needed
+            recipes = {output: replace(recipe, correction=Correction())}
         priced = replace(super().priced(runner, df, recipes), advice=advice if self.target else None)
         if self.calibrate is False:
             return priced
-        output, recipe = _only(recipes)
         rows, asking = calibrating.rows_to_ask(runner.workspace.spark, self.calibrate, recipe)
         return replace(priced, requests=[*priced.requests, runner.requests(runner.read(rows, {output: asking}))])
 

@@ -54,8 +54,8 @@ def text_recipe(
     if pairs := options.get("examples"):
         options["examples"] = [(prompt, examples.in_key(answer)) for prompt, answer in pairs]
         if synonyms:
-            pairs = [(prompt, synonyms.get(examples.in_key(answer).lower(), answer)) for prompt, answer in pairs]
-        prompts = [(wording or Wording()).round(examples.prompt_of(prompt, template)) for prompt, _ in pairs]
+            pairs = [(prompt, synonyms.get(examples.text_of(answer).lower(), answer)) for prompt, answer in pairs]
+        prompts = [(wording or Wording()).round(prompt, template) for prompt, _ in pairs]
         shots = list(zip(prompts, _answers([answer for _, answer in pairs], typed, options, defaults), strict=True))
     columns = (*per_row.values(), *map(inputs.as_column, images if isinstance(images, list | tuple) else [images]))
     return TextRecipe(
@@ -74,7 +74,7 @@ def _answers(given: Sequence[Any], schema: OutputSchema | None, options: Options
     if schema:
         return [examples.json_of(answer, schema, number) for number, answer in enumerate(given, 1)]
     if not (choices := options.get("choices")):
-        return list(map(examples.in_key, given))
+        return list(map(examples.text_of, given))
     labels = [examples.label_of(answer, choices, number) for number, answer in enumerate(given, 1)]
     if defaults.server and defaults.server.version is None and options.get("chat") is not False:
         return [json.dumps({"label": label}, ensure_ascii=False) for label in labels]  # as `choice_fields` asks

@@ -23,7 +23,7 @@ from pathlib import Path
 
 import uvloop
 
-from spark_llm.errors import ServerLostError, SparkLLMError, call_ended
+from spark_llm.errors import ServerLostError, ServerStartError, SparkLLMError, call_ended
 from spark_llm.host.executor import Executor
 from spark_llm.host.run_folder import RunFolder
 from spark_llm.host.spec import Lease
@@ -55,6 +55,7 @@ from spark_llm.transport.driver_link import MAX_LINE, Heartbeat, Instructions, L
 from spark_llm.transport.messages import Sender
 
 _LAST_LOG_LINES = 200
+_SECONDS_TO_GET_A_ROLE = 30
 _LOG_BYTES_A_BEAT = MAX_LINE // 2
 # Requests of all tasks together. What does not fit waits in the workers, which hold it anyway.
 MAX_REQUEST_BYTES = 64 << 20
@@ -79,6 +80,8 @@ class Supervisor:
         self._ending = asyncio.Event()
         self._ended = asyncio.Event()
         self._is_stop = False
+        self._is_stopped_by_job = False
+        """That job then takes the rest of the log to the driver."""
         self._told = Instructions()
         self._senders: dict[MessageStream, Sender] = {}
         self._reading: set[MessageStream] = set()
@@ -121,7 +124,7 @@ class Supervisor:
         if link := self._lease.link:
             with suppress(OSError):
                 # The reaper ends last, and holds the connection until then.
-                status = self._status(_LAST_LOG_LINES, _LOG_BYTES_A_BEAT)
+                status = self._status(_LAST_LOG_LINES, 0 if self._is_stopped_by_job else _LOG_BYTES_A_BEAT)
                 last = await asyncio.to_thread(link.tell_on_close, Heartbeat(status), 2)
                 socket.send_fds(self._pulse, [b"."], [last.fileno()])
         await asyncio.sleep(0.05)  # for the last frames to leave
@@ -201,6 +204,7 @@ class Supervisor:
                 stream.send(Joined(self._keeper.info))
             elif isinstance(message, Inquire):
                 if message.stop:
+                    self._is_stopped_by_job = True
                     self._stop()
                     await self._ended.wait()
                 await self._keeper.sample_metrics()
@@ -216,14 +220,25 @@ class Supervisor:
         if hello.sender.call in self._told.ended_calls:
             raise call_ended()
         await self._admit(pickle.loads(hello.pickled_lease))
-        while hello.needs_own and not (self._follower and self._follower.state == "ready"):
-            if self._router.has_own_server:
-                await self._router.own_is_ready()
-                break
-            await asyncio.sleep(0.05)
+        if hello.needs_own:
+            await self._own_part_is_ready()
         address, info = await self._router.ready(hello.sender.identity)
         self._senders[stream] = hello.sender._replace(identity=hello.sender.identity or info.loaded)
         return Ready(address, info, self._status())
+
+    async def _own_part_is_ready(self) -> None:
+        """A follower need not time out, since its head's failure ends the barrier."""
+        deadline = time.monotonic() + _SECONDS_TO_GET_A_ROLE
+        while not self._router.has_own_server:
+            if self._follower and self._follower.state == "ready":
+                return
+            if not self._role and time.monotonic() > deadline:
+                raise ServerStartError(
+                    f"No group has a place for {self._launcher.who}, since the executors changed during the start. "
+                    "Call stop(), and then start() again."
+                )
+            await asyncio.sleep(0.05)
+        await self._router.own_is_ready()
 
     async def _admit(self, lease: Lease) -> None:
         if lease.id not in self._leases:
@@ -246,6 +261,7 @@ class Supervisor:
         while self._executor.is_alive() and os.getppid() == reaper and self._folder.is_ours():
             if self._keeper.state == "idle":
                 self._router.cache.clear()
+            self._router.peers.say_whether(awaits_input=bool(self._reading & self._senders.keys()))
             if time.monotonic() - touched_at > 3600:
                 touched_at = time.monotonic()
                 self._folder.touch()

@@ -11,7 +11,7 @@ from contextlib import suppress
 from spark_llm.errors import ServerLostError, SparkLLMError
 from spark_llm.host.spec import Lease
 from spark_llm.supervisor import peer_links
-from spark_llm.supervisor.protocol import Join, Joined, MessageStream, Replied, Send
+from spark_llm.supervisor.protocol import AwaitsInput, EndOfInput, Join, Joined, Message, MessageStream, Replied, Send
 from spark_llm.transport.driver_link import Peer, PeerList, PeerQuery
 from spark_llm.transport.messages import Reply, Request, ServerInfo
 
@@ -38,6 +38,10 @@ class PeerServer:
         self.open[number := next(self._numbers)] = reply
         self._stream.send(Send(number, request))
         return await reply
+
+    def tell(self, message: Message) -> None:
+        assert self._stream
+        self._stream.send(message)
 
     async def _read(self, peer: Peer, key: bytes) -> None:
         if (stream := await peer_links.connect(peer, key)) is None:
@@ -88,6 +92,12 @@ class Peers:
             raise ServerLostError(self._why_none)
         await asyncio.sleep(_RETRY_SECONDS)
         return None
+
+    def say_whether(self, *, awaits_input: bool) -> None:
+        """So that a peer knows when it is our tasks that starve it."""
+        for server in self._servers.values():
+            if server.info:
+                server.tell(AwaitsInput() if awaits_input else EndOfInput())
 
     def hang_up(self) -> None:
         """Takes our requests out of their queues, and lets them go idle."""

@@ -87,7 +87,7 @@ class Report(_Message):
 
 
 class AwaitsInput(_Message):
-    """From a task that has yet to get its first row. It holds for as long as the connection does."""
+    """From a task that has yet to get its first row, or a peer whose tasks still read theirs."""
 
 
 class EndOfInput(_Message):
@@ -116,8 +116,8 @@ class Failed(_Message):
         return cls(next(kind.__name__ for kind in type(error).__mro__ if kind.__name__ in ERRORS_BY_NAME), str(error))
 
 
-_OfPeers = Send | Replied | Failed | Join | Joined | Follow | Launch | Serving | End | Ended
-Message = _OfPeers | Hello | Ready | Report | AwaitsInput | EndOfInput | Inquire | Status
+_OfPeers = Send | Replied | Failed | Join | Joined | Follow | Launch | Serving | End | Ended | AwaitsInput | EndOfInput
+Message = _OfPeers | Hello | Ready | Report | Inquire | Status
 _LENGTH = struct.Struct("!I")
 # Waking the other process costs more than a request does. The server never waits: more is queued for it.
 _GATHER_SECONDS = 0.01

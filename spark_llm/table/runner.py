@@ -109,6 +109,7 @@ class Runner:
         self._began = time.monotonic()
         self._held = ExitStack()
         self._sent_aside = 0
+        self._asides: list[plan.Part] = []
 
     def __enter__(self) -> Runner:
         try:
@@ -142,11 +143,12 @@ class Runner:
         return self.attach(rows, [self.answers(requests, part) for part in requests.parts])
 
     def answer_aside(self, df: DataFrame, recipe: Recipe) -> DataFrame:
-        """Rows that are not the user's table, with their `details` in a last column. Only their tokens are counted."""
+        """Rows that are not the user's table, with their `details` in a last column. The table may reuse them."""
         before = self._sending.sent.requests
         rows = self.read(df, {"_spark_llm_answer": recipe})
         self.resolve(requests := self.requests(rows))
         self._sent_aside += self._sending.sent.requests - before
+        self._asides += requests.parts
         return self.stage(rows, requests)
 
     def read(self, df: DataFrame, recipes: Mapping[str, Recipe], extras: Mapping[str, Column] | None = None) -> Rows:
@@ -180,7 +182,13 @@ class Runner:
     def _stored(self, rows: Rows, part: plan.Part) -> DataFrame | None:
         names = [name for name in (*IDENTITY, "earlier_keys") if part.name(name) in rows.frame.columns]
         wanted = rows.frame.selectExpr(*(f"{part.name(name)} as {name}" for name in names))
-        if (found := self._store.lookup(part, wanted, rows.checksum.rows)) is None:
+        found = self._store.lookup(part, wanted, rows.checksum.rows)
+        for aside in (one for one in self._asides if one.task == part.task):
+            for new in self._store.committed(aside):
+                if found is not None:
+                    new = found.unionByName(new.select(*RECORD).join(found.hint("merge"), list(IDENTITY), "left_anti"))
+                found = new.select(*RECORD)
+        if found is None:
             return None
         return found.selectExpr(f"{part.number} as part", *IDENTITY, f"struct({', '.join(RECORD)}) as stored")
 

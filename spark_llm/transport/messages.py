@@ -140,7 +140,7 @@ class ServerInfo:
     commit: str | None = None
     """Of the model's repository, or a hash of its folder."""
     adapters: tuple[tuple[str, str], ...] = ()
-    """The name and the path of each, on a server that someone else runs."""
+    """The name of each, and its path on someone else's server or its commit on ours."""
     sample_prompt: str = ""
     """A short chat as the server renders it, where it will say."""
     owner: str | None = None

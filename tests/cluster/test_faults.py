@@ -10,6 +10,8 @@ from pyspark.sql import functions as F
 
 from spark_llm import Endpoint, ServerLostError, SparkLLMError
 from spark_llm.cascade.loop import find_rule
+from spark_llm.host.executor import find_executor
+from spark_llm.host.spec import ServerSpec
 from spark_llm.operators import labelling
 from spark_llm.table import executor_copies
 from spark_llm.table.sending import Sending
@@ -129,6 +131,17 @@ def test_the_other_server_finishes_the_job_when_a_card_fails_for_good(spark, tmp
     (log,) = tmp_path.glob(f"logs/*/executor-{bad.executor}.log")
     assert log.read_text().count("INFO Simulating") == 4
     assert log.read_text().count("uncorrectable ECC") == 3
+
+
+def test_on_demand_a_job_whose_only_task_meets_a_bad_card_uses_the_other_executor(spark, tmp_path):
+    def break_this_card(rows):
+        (tmp_path / ",".join(find_executor(ServerSpec("sim")).gpu_addresses)).write_text("RuntimeError: ECC error")
+        yield from rows
+
+    with simulated(spark, on_demand=True, sim={"fail_with": tmp_path / "{gpus}"}) as llm:
+        df = numbered(spark, 3, 1)
+        assert answers(df.mapInPandas(break_this_card, df.schema), llm.udf()("prompt")) == ["row 0", "row 1", "row 2"]
+        assert len(llm.stats().lost_servers) == 1
 
 
 def test_a_server_that_cannot_come_back_is_an_error_with_the_cause(spark, tmp_path):

@@ -70,10 +70,11 @@ def test_a_leaning_is_named_and_taken_out_of_stored_probabilities(spark, llm, ur
     assert sent(url) == 0
 
 
-def test_a_correction_that_does_not_help_on_held_out_rows_is_left_out(spark, llm, caplog):
+def test_a_correction_that_does_not_help_on_held_out_rows_is_left_out(spark, llm, url, caplog):
     labelled = foods(spark, 6, lambda word: "a").union(foods(spark, 1, lambda word: "b"))
     done = llm.classify(foods(spark, 1), "{text}", ["a", "b"], output="found", calibrate=labelled, details=True)
     assert "does not help" in caplog.text
+    assert sent(url) == 18, "a labelled row that is also in the table is paid for once"
     assert done.where("text = 'bread 0'").first().found.probabilities["a"] == pytest.approx(2 / 3)
 
 

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from pyspark.sql import functions as F
 
-from spark_llm import ConfigError, ServerLostError, SparkLLMError
+from spark_llm import Checkpoint, ConfigError, ServerLostError, SparkLLMError
 from spark_llm.table.checkpoint import commits
 from tests.fixtures import calls
 from tests.support import ROOT, control, in_background, numbered, of, prompts, sent, simulated, wait_until
@@ -289,5 +289,14 @@ def test_a_filter_finds_what_format_2_stored_under_its_earlier_wording(spark, tm
             [0, 1, 3, 4],
         ]
         assert sent(server) == 0
+        ranking = {"template": "{prompt}. Is it good?", "checkpoint": path, "probability": "p"}
+        assert llm.estimate(numbered(spark, 6, 1), **ranking).requests == 6, (
+            "those probabilities are of another wording"
+        )
+        saved = Checkpoint(spark, path)
+        saved.forget(saved.tasks().where("verb = 'filter' and options not like '%example%'").first())
+        assert (
+            llm.estimate(numbered(spark, 6, 1), "{prompt}. Is it good?", verb="filter", checkpoint=path).requests == 6
+        )
         llm.filter(numbered(spark, 6, 1), "{prompt}. Is it good?", checkpoint=path, probability="p")
         assert control(server)["recent"][-1]["messages"][0]["content"].endswith("Is it good?")

@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
-from difflib import SequenceMatcher
 from typing import Any
 
 from spark_llm.errors import ConfigError, RowError
@@ -15,8 +14,7 @@ from spark_llm.rows.template import Template, as_text
 from spark_llm.rows.typed import lenient_json
 from spark_llm.rows.typed.structured import OutputSchema
 
-_SHORT_WORDING = 12
-_COMPARED_CHARACTERS = 2000
+_BESIDE = 12
 
 
 @dataclass(frozen=True)
@@ -26,10 +24,11 @@ class Wording:
     before: str = ""
     after: str = ""
 
-    def round(self, prompt: str) -> str:
-        if not prompt.startswith(self.before):
-            prompt = self.before + prompt
-        return prompt if prompt.endswith(self.after) else prompt + self.after
+    def round(self, given: str | Mapping[str, Any], template: Template | None = None) -> str:
+        """An example's input as a whole prompt. Wording that it has already does not come twice."""
+        if isinstance(given, str):
+            given = given.removeprefix(self.before).removesuffix(self.after)
+        return self.before + _prompt_of(given, template) + self.after
 
 
 def in_key(answer: Any) -> str:
@@ -39,7 +38,7 @@ def in_key(answer: Any) -> str:
     return answer if isinstance(answer, str) else json.dumps(answer, ensure_ascii=False, default=str)
 
 
-def prompt_of(given: str | Mapping[str, Any], template: Template | None) -> str:
+def _prompt_of(given: str | Mapping[str, Any], template: Template | None) -> str:
     """A dict fills the template's fields. A string fills its only field, unless it is a whole prompt already."""
     if isinstance(given, str):
         is_value = template and len(template.fields) == 1 and not _shares_wording(given, template)
@@ -54,17 +53,29 @@ def prompt_of(given: str | Mapping[str, Any], template: Template | None) -> str:
 
 
 def _shares_wording(text: str, template: Template) -> bool:
-    """Whether it has half of the template's longest stretch of wording in one piece, or all of a short one."""
-    longest = max((part.strip() for part in template.parts if isinstance(part, str)), key=len)
-    if longest in text:
+    """Whether it begins or ends as the template does, or has the words that stand right beside the field."""
+    before, after, text = str(template.parts[0]).lstrip(), str(template.parts[-1]).rstrip(), text.strip()
+    if any(map(str.isalnum, before)) and text.startswith(before):
         return True
-    longest = longest[:_COMPARED_CHARACTERS]
-    shared = SequenceMatcher(None, longest, text[: 5 * _COMPARED_CHARACTERS], autojunk=False).find_longest_match()
-    return shared.size >= max(_SHORT_WORDING, len(longest) / 2)
+    if any(map(str.isalnum, after)) and text.endswith(after):
+        return True
+    return any(len(beside) == _BESIDE and beside in text for beside in (before[-_BESIDE:], after[:_BESIDE]))
+
+
+def text_of(answer: Any) -> str:
+    return answer if isinstance(answer, str) else json.dumps(answer, ensure_ascii=False, default=_as_json)
+
+
+def _as_json(value: Any) -> Any:
+    if hasattr(value, "model_dump"):
+        return value.model_dump(mode="json", by_alias=True)
+    if hasattr(value, "schema_json"):  # Pydantic 1
+        return json.loads(value.json(by_alias=True))
+    return value.tolist() if hasattr(value, "tolist") else str(value)  # the first is NumPy's
 
 
 def label_of(answer: Any, labels: Sequence[str], number: int) -> str:
-    if (label := in_key(answer)) not in labels:
+    if (label := text_of(answer)) not in labels:
         raise ConfigError(
             f"The answer of example {number} is {label[:80]!r}, which is not one of the labels: "
             f"{', '.join(labels[:20])}."
@@ -86,19 +97,21 @@ def json_of(answer: Any, schema: OutputSchema, number: int) -> str:
 def _plain(answer: Any, schema: OutputSchema) -> Any:
     if hasattr(answer, "asDict"):  # a Row
         answer = answer.asDict(recursive=True)
-    elif hasattr(answer, "schema_json") and not hasattr(answer, "model_dump_json"):  # Pydantic 1
-        answer = answer.json(by_alias=True)
     if isinstance(answer, str) and schema.shape.kind in ("string", "date", "timestamp", "timestamp_ntz"):
         with suppress(ValueError):
             return json.loads(answer) if answer.startswith('"') else answer
         return answer
-    return json.loads(in_key(answer), parse_float=Decimal)
+    return json.loads(text_of(answer), parse_float=Decimal)
 
 
 def _in_order(value: Any, node: Any) -> Any:
     """A field that is left out, and that the grammar demands, becomes null."""
     if not isinstance(node, dict):
         return value
+    if value is None:
+        if isinstance(node.get("type"), str) and node["type"] != "null":
+            raise ValueError("It has a null, or lacks a field, where the model must give a value.")
+        return None
     for option in node.get("anyOf") or node.get("oneOf") or ():
         if option.get("type") != "null":
             return _in_order(value, option)

@@ -148,6 +148,10 @@ class TextAnswerer(Answerer):
         self._thinks = recipe.thinks
         self._greedy = recipe.is_greedy
         self._scorer = LabelScorer(self, recipe.correction) if recipe.scores_labels and self.can_tokenize else None
+        if recipe.correction and not self._scorer:  # under on_demand, the driver had not seen a server
+            raise InferenceError(
+                f"{info.model} gives no probabilities. Leave out calibrate, probability and threshold."
+            )
         self._template_fields = self._chat_template_fields()
         self._body = self._common_fields()
         self._bounded_schema: dict[str, Any] = {}

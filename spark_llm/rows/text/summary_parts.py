@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import math
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -53,11 +54,16 @@ class _SummaryAnswerer(TextAnswerer):
     async def ask(self, row: Row, most_tokens: int, *, reusable: bool = True) -> Answer:
         """A chunk's size allows for the examples as they were given. Allowing for our wording would change its key."""
         try:
-            return await super().ask(row, most_tokens, reusable=reusable)
+            attempts = [answer := await super().ask(row, most_tokens, reusable=reusable)]
+            has_met_context = answer.error_kind == "cut_off" and answer.tokens >= (self.info.max_model_len or math.inf)
+            if not (has_met_context and self._recipe.shots):
+                return answer
         except Refused as refusal:
+            attempts = []
             if refusal.kind != "too_long" or not self._recipe.shots:
                 raise
-            return await super().ask(replace(row, shots=bare_shots(self._recipe)), most_tokens, reusable=reusable)
+        bare = replace(row, shots=bare_shots(self._recipe))
+        return (await super().ask(bare, most_tokens, reusable=reusable)).after(*attempts)
 
 
 def bare_shots(recipe: TextRecipe) -> tuple[tuple[str, str], ...]:

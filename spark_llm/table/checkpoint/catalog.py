@@ -68,6 +68,8 @@ class Checkpoint:
         folder, name = self._opened(), task.task if isinstance(task, Row) else task
         if not (places := [folder.of_task(name, format) for format in _FORMATS if name in folder.tasks(format)]):
             raise ConfigError(f"The checkpoint {self._path} has no task {name!r}. tasks() lists those that it has.")
+        for older in descriptions.older_tasks(folder, name) - {name}:
+            places += [folder.of_task(older, format) for format in older_formats.FORMATS if folder.has(older, format)]
         for place in places:
             folder.remove(place)
             if files_under(self._spark, folder.path_of(place)):

@@ -27,6 +27,8 @@ from spark_llm.table.schemas.conversion import spark_type
 from spark_llm.transport.messages import SIMULATED
 
 COLUMNS = dict.fromkeys(("verb", "model", "commit", "template", "options", "engine_args"), "string")
+OLDER_TASKS = "older_tasks"
+"""One more column: the tasks of older formats that hold this one's answers under another name."""
 _TASKS_COMPARED = 20
 _ALIKE = 0.7
 _SHOWN_AROUND = 25
@@ -110,6 +112,12 @@ def read(folder: Folder, uses: Mapping[str, Use]) -> DataFrame:
     """The `task` and the COLUMNS of these uses. There may be a row for each Spark task that wrote one."""
     found = folder.read([f"{folder.of_task(task)}/{use}" for task, use in uses.items()], ddl(COLUMNS))
     return found.selectExpr("split_part(file, '/', -3) as task", *COLUMNS)
+
+
+def older_tasks(folder: Folder, task: str) -> set[str]:
+    places = [f"{folder.of_task(task)}/{use}" for use in Use.all_of(folder, task)]
+    rows = folder.read(places, f"{OLDER_TASKS} string").collect() if places else []
+    return {name for row in rows for name in (row[OLDER_TASKS] or "").split()}
 
 
 def how_it_differs(folder: Folder, new: Mapping[str, str | None], others: Sequence[str]) -> str | None:

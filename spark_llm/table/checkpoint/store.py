@@ -167,7 +167,9 @@ class CheckpointStore(Store):
     def _record_use(self, task: _Task, writers: int) -> None:
         if task.is_recorded:
             return
-        descriptions.record(self._folder, task.part.task, task.use, self._described(task.part), writers)
+        older = [source.task[:TASK_NAME_LENGTH] for source in self._sources[task.part] if source.has_same_options]
+        described = {**self._described(task.part), descriptions.OLDER_TASKS: " ".join(older)}
+        descriptions.record(self._folder, task.part.task, task.use, described, writers)
         task.is_recorded = True
         # The last but one stays too, since a call that runs beside this one may be checking that it is there.
         for use in set(task.earlier_uses[:-1]) - {*task.real_uses[:1], *task.real_uses[-1:]}:

@@ -49,7 +49,8 @@ def test_a_commit_is_found_once_and_neither_a_new_one_nor_a_429_changes_the_mode
 
     hub.commit = "b" * 40
     later = replace(spec, commits=repositories.resolve(spec))
-    assert profile(later, None).variant != profile(pinned, None).variant, "a new adapter must not get old answers"
+    assert profile(later, None).variant != profile(pinned, None).variant, "a new tokenizer must not get old answers"
+    assert profile(later, None).adapters == (("a", "b" * 40),)
     hub.status = 429
     assert repositories.resolve(spec) is None
     facts = probe_model(pinned, inherited_environment(pinned), 60)

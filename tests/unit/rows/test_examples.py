@@ -1,6 +1,7 @@
 import datetime
 from decimal import Decimal
 
+import numpy as np
 import pydantic
 import pytest
 from pyspark.sql import types as T
@@ -18,6 +19,10 @@ class Invoice(pydantic.BaseModel):
     lines: list[int] = []
 
 
+class Folder(pydantic.BaseModel):
+    invoices: list[Invoice]
+
+
 @pytest.mark.parametrize(
     ("template", "given", "sent"),
     [
@@ -25,6 +30,8 @@ class Invoice(pydantic.BaseModel):
         ("What is the capital of {country}?", "What is the capital of Spain?", "What is the capital of Spain?"),
         ("What is the capital of {country}?", "Name the capital of Spain.", "Name the capital of Spain."),
         ("Is this about a lost card? {text}", "I lost my card", "Is this about a lost card? I lost my card"),
+        ("{text}\n\nIs it a safety risk?", "It is a safety risk.", "It is a safety risk.\n\nIs it a safety risk?"),
+        ("Q: {text}", "Q: Why?", "Q: Why?"),
         ("Q: {text}", "Quite {odd}", "Q: Quite {odd}"),
         ("{title}: {body}", {"title": "A", "body": 7}, "A: 7"),
         ("{title}: {body}", "A whole prompt", "A whole prompt"),
@@ -42,6 +49,8 @@ def test_an_input_fills_the_template_unless_it_is_a_whole_prompt(template, given
         (INVOICE, {"due": datetime.date(2026, 1, 2)}, '{"vendor": null, "total": null, "due": "2026-01-02"}'),
         (Invoice, Invoice(vendor="a", lines=[1, 2]), '{"vendor": "a", "lines": [1, 2]}'),
         (Invoice, '{\n  "vendor":"a"}', '{"vendor": "a"}'),
+        (Folder, {"invoices": [Invoice(vendor="a")]}, '{"invoices": [{"vendor": "a", "lines": []}]}'),
+        (Invoice, {"vendor": "a", "lines": np.arange(2)}, '{"vendor": "a", "lines": [0, 1]}'),
         (T.StringType(), "plain", '"plain"'),
     ],
 )
@@ -55,6 +64,7 @@ def test_an_answer_is_written_as_the_grammar_allows(schema, answer, written):
         ({"choices": ["a", "b"]}, "A", "example 1 is 'A', which is not one of the labels"),
         ({"schema": Invoice}, {"lines": []}, "example 1 does not fit the schema"),
         ({"schema": Invoice}, {"vendor": "a", "vendr": "b"}, "'vendr', which the schema lacks"),
+        ({"schema": T.ArrayType(T.StringType())}, ["a", None], "where the model must give a value"),
         ({"schema": Invoice}, "The vendor is a.", "example 1 does not fit the schema"),
     ],
 )

@@ -56,8 +56,14 @@ def test_a_failed_servers_requests_go_to_those_that_are_left(others, peers, goes
     assert (found.why_none is None) == goes_on
 
 
+def test_an_executor_that_has_no_supervisor_yet_is_waited_for():
+    assert Placement(lambda: 2).peers_for("a", statuses(a="failed")).why_none is None
+
+
 def test_a_follower_sends_to_its_head_and_while_that_is_gone_to_the_others():
-    groups = Placement([("a", "b"), ("c", "d")], patience=60)
+    groups = Placement()
+    groups.add_groups("ab", 2, 60, {})
+    groups.add_groups("acbd", 2, 60, {})  # after the cluster has grown
     assert groups.peers_for("b", statuses("ac", a="ready", b="ready", c="ready")).peers == [Peer("a", 1)]
     without_head = statuses("ac", a="lost", b="idle", c="ready", d="ready")
     assert groups.peers_for("b", without_head).peers == [Peer("c", 1)]

@@ -46,6 +46,7 @@ class Config:
     model: str | None = _server_setting(str, "A Hugging Face repository, or a folder.", "NAME")
     engine_args: dict[str, Any] = _server_setting(dict, "An option of `vllm serve`. Repeatable.", "K=V")
     endpoint: list[str] = _setting(list, "Use a running server; its key is $SPARK_LLM_API_KEY.", "URL")
+    max_concurrency: int | None = _setting(int, "The most requests in flight to --endpoint.", "N")
     weights: str | None = _setting(str, "Your name for the weights that --endpoint serves.", "NAME")
     checkpoint: str | None = _setting(str, "A folder of answers to resume from, and to keep.", "PATH")
     checkpoint_interval: float | None = _setting(float, "Commit about twice in this time. Default: 180.", "SECONDS")

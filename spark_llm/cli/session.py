@@ -69,7 +69,11 @@ def llm_for(spark: SparkSession, config: Config) -> Verbs:
     if config.engine_args or config.command:
         raise ConfigError("--engine-arg and --command are for servers that this command starts, not for --endpoint.")
     return Endpoint(
-        config.endpoint, model=config.model, api_key=os.environ.get("SPARK_LLM_API_KEY"), weights=config.weights
+        config.endpoint,
+        model=config.model,
+        api_key=os.environ.get("SPARK_LLM_API_KEY"),
+        weights=config.weights,
+        max_concurrency=config.max_concurrency,
     )
 
 

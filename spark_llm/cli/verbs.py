@@ -12,7 +12,8 @@ from spark_llm.operators.task import Task
 from spark_llm.rows.options import Flag
 
 _OF_EVERY_VERB = (
-    *("input", "output", *SERVER_FLAGS, "endpoint", "weights", "checkpoint", "checkpoint_interval", "max_requests"),
+    *("input", "output", *SERVER_FLAGS, "endpoint", "max_concurrency", "weights"),
+    *("checkpoint", "checkpoint_interval", "max_requests"),
     *("limit", "dry_run", "overwrite", "encoding"),
 )
 _OF_TABLES = ("format", "output_format", "delimiter", "names", "mark_formulas")

@@ -262,7 +262,7 @@ def test_a_command_that_fails_goes_on_from_a_checkpoint_of_its_own(cli, url, tmp
     control(url, "DELETE")
     control(url, "POST", fail_after=30, status=401)
     words = "run in.csv out.csv --prompt '{text}' --max-concurrency 2"
-    assert "--api-key" in cli(words)
+    assert "SPARK_LLM_API_KEY" in cli(words)
     control(url, "DELETE")
     assert cli(words) == 0
     assert control(url)["requests"] < 15

@@ -41,7 +41,8 @@ def test_a_new_task_beside_a_similar_one_says_what_differs_and_what_it_costs(spa
     sent(server)
     with pytest.raises(ConfigError, match="needs 21 requests, and max_requests=20"):
         llm.generate(df, "Summarise this review: {prompt}\n", checkpoint=tmp_path, max_requests=20)
-    assert re.search(r"has 21 requests to send.* the template: .*prompt}' there, .*prompt}\\n' here", caplog.text)
+    (warning,) = [message for message in caplog.messages if "new task" in message]
+    assert re.search(r"has 21 requests to send.* the template: .*prompt}' there, .*prompt}\\n' here", warning)
     assert sent(server) == 0
 
 

@@ -144,7 +144,8 @@ def test_spark_connect(tmp_path):
             spark.udf.register("typed", llm.udf(schema="said string"))
             assert spark.sql("select typed('x').said").first()[0] == "x"
             done = [llm.generate(df, "{{prompt}}", checkpoint=path) for path in (None, {str(tmp_path)!r})]
-            assert llm.summarize(df, "{{prompt}}", "Sum up.", chunk_tokens=40).first().summary.startswith("row 0")
+            summary = llm.summarize(df, "{{prompt}}", "Sum up. [sim:tokens=9]", chunk_tokens=40)
+            assert summary.first().summary.startswith("row 0")
             labelled = llm.classify(numbered(spark, 400, 2), "{{prompt}}", ["a", "b"], agreement=0.6)
             assert labelled.where("label is not null").count() == 400
             many = {{f"q{{n}}": llm.udf(f"{{n}} {{{{prompt}}}}") for n in range(18)}}

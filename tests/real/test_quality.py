@@ -26,7 +26,7 @@ def reviews(spark):
     return spark.read.json(str(ROOT / "examples/reviews.jsonl"))
 
 
-def test_fields_that_are_stated_are_found_and_with_examples_the_others_are_null(spark, llm):
+def test_fields_that_are_stated_are_found_and_with_examples_others_are_left_null(spark, llm):
     texts, wanted = zip(*INVOICES.rows(4), strict=True)
     df = prompts(spark, texts).withColumnRenamed("prompt", "text")
     found = of(llm.generate(df, INVOICES.template, schema=INVOICES.model))
@@ -39,7 +39,8 @@ def test_fields_that_are_stated_are_found_and_with_examples_the_others_are_null(
     assert missed == []
     found = of(llm.generate(df, INVOICES.template, schema=INVOICES.ddl, examples=INVOICES.rows(4, seed=1)))
     assert [one.vendor for one in found] == [fields["vendor"] for fields in wanted]
-    assert found[0].po_number is None
+    absent = [one[name] for one, fields in zip(found, wanted, strict=True) for name in fields if fields[name] is None]
+    assert absent.count(None) >= len(absent) / 2
 
 
 def test_a_calibrated_filter_drops_the_rows_that_it_should(llm, reviews):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any
@@ -87,6 +88,8 @@ def estimate(
     rows, recipes = task.prepared(df, backend.defaults(df.sparkSession))
     total, advice, examples = Counter[str](), [], []
     with Runner(df.sparkSession, backend, call_settings(checkpoint), task.about) as runner:
+        if checkpoint is None:  # where a platform keeps no copies, an estimate can do without
+            runner.workspace.elsewhere = nullcontext
         priced = task.priced(runner, rows, recipes)
         for requests in priced.requests:
             total.update(rows=requests.rows, distinct=requests.count, stored=requests.count - requests.load.requests)

@@ -100,7 +100,7 @@ def chaos_verbs():
             settings = {"sim": {"kind": verb.kind}, "engine_args": {"max_num_seqs": 32}}
             with tempfile.TemporaryDirectory() as folder, simulated(spark, "chaos-model", **settings) as llm:
                 wanted = set(verb.call(llm, df, cache=False).collect())
-                with killing(rng, ["server", "executor", *["supervisor", "server"] * 2], (3, 7)) as kills:
+                with killing(rng, ["executor", "server", *["supervisor", "server"] * 2], (3, 7)) as kills:
                     done = verb.call(llm, df, cache=False, checkpoint=folder, checkpoint_interval=5)
                 rows = done.collect()
             show(f"chaos, {name}: executors killed", kills["executor"], at_least=1, note=killed(kills))

@@ -20,10 +20,6 @@ class Calibration:
     scale: float
     biases: Array
 
-    @classmethod
-    def none(cls, labels: int) -> Calibration:
-        return cls(1.0, np.zeros(labels))
-
     def labels(self, logs: Array) -> Array:
         return np.asarray((self.scale * logs + self.biases).argmax(axis=1))
 

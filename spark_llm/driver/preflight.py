@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import time
 from collections.abc import Collection, Iterator, Sequence
@@ -94,8 +93,11 @@ def preflight(
 
 def _with_commits(spark: SparkSession, lease: Lease) -> Lease:
     """One executor asks the Hub, since the driver may have another network, token or cache."""
+    if lease.spec.command is not None or lease.spec.commits:
+        return lease
     deadline = time.monotonic() + lease.startup_timeout
-    for attempt in itertools.count() if lease.spec.command is None and not lease.spec.commits else ():
+    attempt = 0
+    while True:
         ((commits,),) = jobs.run_tasks(spark, partial(tasks.commits, lease), 1, "find the model's commit", timeout=120)
         if commits is not None:
             return replace(lease, spec=replace(lease.spec, commits=commits))
@@ -107,7 +109,7 @@ def _with_commits(spark: SparkSession, lease: Lease) -> Lease:
         if not attempt:
             logger.info("Hugging Face is limiting the rate of requests. Waiting.")
         time.sleep(repositories.pause_after(attempt))
-    return lease
+        attempt += 1
 
 
 def _patience(cluster: ClusterSettings, lease: Lease) -> float:

@@ -44,7 +44,8 @@ def check(calibrate: bool | DataFrame, recipe: TextRecipe, synonyms: Mapping[str
     if unknown := [label for label in found if label not in labels]:
         listed = ", ".join(labels[:20])
         raise ConfigError(f"A row of calibrate= has the label {str(unknown[0])[:80]!r}, which is not one of: {listed}.")
-    if absent := [label for label in labels if label not in set(found)]:
+    present = set(found)
+    if absent := [label for label in labels if label not in present]:
         raise ConfigError(
             f"No row of calibrate= has the label {absent[0]!r}, so the correction would rule it out. Add such rows, "
             "or pass calibrate=True."

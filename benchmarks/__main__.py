@@ -1,4 +1,7 @@
-"""python -m benchmarks [--banking77=FOLDER] [NAME ...]: runs all, or those named. Exits with 1 at a miss."""
+"""python -m benchmarks [--banking77=FOLDER] [--matching=FOLDER] [NAME ...]: runs all, or those named.
+
+It exits with 1 at a miss.
+"""
 
 import os
 import subprocess
@@ -14,6 +17,7 @@ from benchmarks import (
     generate,
     harness,
     limits,
+    matching,
     peers,
     quality,
     servers,
@@ -39,13 +43,15 @@ BENCHMARKS = {
         *(quality.quality, extraction.extraction, extraction.extraction_speed, extraction.evaluation),
         *(servers.groups, servers.bad_card),
         *(cascades.calls_avoided, cascades.million_rows, cascades.long_texts),
+        *(matching.join, matching.deduplicate, matching.real_join),
         *(limits.large_rows, limits.large_file, limits.history, limits.supervisor_memory, limits.refused_rows),
     )
 }
 
-names = [word for word in sys.argv[1:] if not word.startswith("--banking77=")] or list(BENCHMARKS)
+names = [word for word in sys.argv[1:] if not word.startswith(("--banking77=", "--matching="))] or list(BENCHMARKS)
 for word in set(sys.argv[1:]) - set(names):
-    os.environ["BANKING77"] = word.partition("=")[2]
+    flag, _, folder = word.partition("=")
+    os.environ[flag[2:].upper()] = folder
 if set(names) - set(BENCHMARKS):
     sys.exit(f"Choose from: {' '.join(BENCHMARKS)}")
 if len(names) == 1:

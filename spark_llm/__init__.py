@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from spark_llm.evaluation.report import Evaluation
     from spark_llm.manager import Server, ServerManager
     from spark_llm.operators.estimate import Estimate
+    from spark_llm.operators.nearest import nearest
     from spark_llm.operators.udf import LLMFunction
     from spark_llm.stats import Stats
     from spark_llm.table.checkpoint.catalog import Checkpoint
@@ -39,6 +40,7 @@ __all__ = [
     "Stats",
     "diagnose",
     "evaluate",
+    "nearest",
 ]
 
 # Loaded on first use: supervisors and the command line import this package and need little of it.
@@ -56,6 +58,7 @@ _HOMES = {
     "Stats": "stats",
     "diagnose": "engine.diagnosis",
     "evaluate": "evaluation.evaluate",
+    "nearest": "operators.nearest",
 }
 
 

@@ -21,6 +21,10 @@ class ConfigError(SparkLLMError):
     """A setting, option or input is wrong."""
 
 
+class OverMaxRequests(ConfigError):
+    """A step of a call would pass `max_requests`. None of its requests has been sent."""
+
+
 class ServerStartError(SparkLLMError):
     """A server did not become ready."""
 

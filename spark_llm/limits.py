@@ -10,6 +10,8 @@ TEMPLATE_FIELDS = 500
 SAMPLES = 1_024
 LABELS = 10_000
 CALIBRATION_ROWS = 5_000
+NEIGHBOURS = 1_000
+"""For one row, in `nearest`, `join` and `deduplicate`."""
 SCHEMA_DEPTH = 24
 """Arrow stops at 64 levels. A map takes two of them, and `details` and a UDF add their own."""
 SCHEMA_TYPES = 2_000

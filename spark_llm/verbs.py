@@ -6,7 +6,7 @@ import importlib
 import os
 from collections.abc import Mapping, Sequence
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from spark_llm.errors import first_line, unwrap
 from spark_llm.stats import Stats
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
     from spark_llm.driver.backends import Backend
+    from spark_llm.operators.compared import Paired
     from spark_llm.operators.estimate import Estimate
     from spark_llm.operators.summarize import Columns
     from spark_llm.operators.task import Task
@@ -242,6 +243,93 @@ class Verbs:
             threshold=threshold,
             confidence=confidence,
             features=features,
+            options=options,
+        )
+        return self._run(task, df, checkpoint, interval=checkpoint_interval, max_requests=max_requests)
+
+    def join(
+        self,
+        left: DataFrame,
+        right: DataFrame,
+        question: str,
+        *,
+        recall: float | None = None,
+        candidates: int = 20,
+        features: Paired | None = None,
+        on: Paired | list[Paired] | None = None,
+        how: Literal["inner", "left"] = "inner",
+        confidence: float = 0.95,
+        calibrate: bool | DataFrame = False,
+        probability: str | None = None,
+        threshold: float = 0.5,
+        checkpoint: Location = None,
+        checkpoint_interval: float = 180.0,
+        max_requests: int | None = None,
+        **options: Unpack[TextOptions],
+    ) -> DataFrame:
+        """Runs now and returns the pairs of rows, as structs `left` and `right`, for which `question` gets a yes.
+
+        Each left row's `candidates` are its nearest right rows, by the letters of the question's fields or by the
+        embeddings in `features`. `on` names columns that must be equal. With `recall`, the model gets only some of
+        the candidates, and with probability `confidence` the result has that share of those that it would accept.
+
+            llm.join(shop_a, shop_b, "A: {left.title}\\nB: {right.name}\\nAre A and B the same product?", recall=0.95)
+        """
+        from spark_llm.operators.join import Join
+
+        task = Join(
+            right=right,
+            template=question,
+            recall=recall,
+            candidates=candidates,
+            features=features,
+            on=on,
+            how=how,
+            confidence=confidence,
+            calibrate=calibrate,
+            probability=probability,
+            threshold=threshold,
+            options=options,
+        )
+        return self._run(task, left, checkpoint, interval=checkpoint_interval, max_requests=max_requests)
+
+    def deduplicate(
+        self,
+        df: DataFrame,
+        question: str,
+        *,
+        output: str = "group",
+        recall: float | None = None,
+        candidates: int = 20,
+        features: Column | str | None = None,
+        on: Columns = None,
+        confidence: float = 0.95,
+        calibrate: bool | DataFrame = False,
+        threshold: float = 0.5,
+        checkpoint: Location = None,
+        checkpoint_interval: float = 180.0,
+        max_requests: int | None = None,
+        **options: Unpack[TextOptions],
+    ) -> DataFrame:
+        """Runs now and returns `df` with a column `output`, which is equal for rows that are the same thing.
+
+        It finds pairs as `join` does, and merges two groups only if most answers across them are a yes.
+
+            same = "A: {left.title}\\nB: {right.title}\\nAre A and B the same product?"
+            llm.deduplicate(products, same, recall=0.95).dropDuplicates(["group"])
+        """
+        from spark_llm.operators.deduplicate import Deduplicate
+
+        task = Deduplicate(
+            template=question,
+            output=output,
+            recall=recall,
+            candidates=candidates,
+            features=features,
+            on=on,
+            confidence=confidence,
+            calibrate=calibrate,
+            threshold=threshold,
             options=options,
         )
         return self._run(task, df, checkpoint, interval=checkpoint_interval, max_requests=max_requests)

@@ -138,6 +138,11 @@ def persist_rows(frame: Any, level: Any, *, keep_lineage: bool) -> tuple[Any, An
     return as_frame(frame, rdd, schema), rdd
 
 
+def unpersist_quietly(rdd: Any) -> None:
+    """The RDD's own method logs a warning for each copy without a lineage."""
+    rdd.sparkContext().unpersistRDD(rdd.id(), False)
+
+
 def running_plan(spark: Any, query: int) -> str | None:
     """The optimised plan of the query with this execution id. None once it has ended, or if it cannot be had."""
     with suppress(Exception):

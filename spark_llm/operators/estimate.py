@@ -34,9 +34,11 @@ _TRIED_SHARE = 0.02
 _WORTH_REORDERING = 0.1
 _EXAMPLE_SHOWN = 2000
 _VERB_OF_ARGUMENT = {
+    **dict.fromkeys(("right", "how"), "join"),
+    **dict.fromkeys(("candidates", "on"), "deduplicate"),
     "labels": "classify",
-    "instruction": "summarize",
     "evidence": "extract",
+    "instruction": "summarize",
     **dict.fromkeys(("recall", "precision", "probability", "threshold"), "filter"),
 }
 
@@ -118,7 +120,7 @@ def estimate(
 def _task(backend: Backend, df: DataFrame, template: Any, verb: str | None, arguments: Mapping[str, Any]) -> Task:
     if isinstance(template, Mapping) or verb == WithColumns.verb:
         return WithColumns(columns=template, connector=backend.connector, options=arguments)
-    named = [_VERB_OF_ARGUMENT[name] for name in sorted(arguments) if name in _VERB_OF_ARGUMENT]
+    named = [owner for name, owner in _VERB_OF_ARGUMENT.items() if name in arguments]
     verb = verb or next(iter(named), None)
     if verb is None:
         deployment = backend.deployment(df.sparkSession)

@@ -1,8 +1,7 @@
-"""What `classify` and `filter` share: a label for every row, from the model or within a promise from a classifier."""
+"""What the verbs with labels share: calibration, and the cascade of `classify` and `filter`."""
 
 from __future__ import annotations
 
-from abc import abstractmethod
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -49,9 +48,9 @@ class Labelling(Task):
     """Other ways, in lower case, in which an example or a labelled row may give a label."""
 
     @property
-    @abstractmethod
     def target(self) -> Target | None:
-        """None has the model label every row."""
+        """That of the cascade. None has the model label every row."""
+        return None
 
     @property
     def needing_probabilities(self) -> str | None:

@@ -13,14 +13,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
-from pyspark.sql import Column, DataFrame, types
+from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql.pandas.functions import pandas_udf
 
 from spark_llm.cascade.loop import Drawn, Trained
 from spark_llm.cascade.targets import FAILED, UNDECIDED, YES, Rule, Sample, Target, scores
 from spark_llm.display import counted
-from spark_llm.errors import ConfigError, first_line
+from spark_llm.errors import ConfigError
 from spark_llm.log import logger
 from spark_llm.rows.recipe import Recipe
 from spark_llm.table import columns, inputs, plan
@@ -174,11 +174,4 @@ def classifier_input(df: DataFrame, recipe: Recipe, features: Column | str | Non
         starts = [F.substring(field.cast("string"), 1, _LONGEST_TEXT) for field in plan.field_columns(df, recipe)]
         # Going through Java's strings replaces bytes that are not UTF-8, which pandas would refuse.
         return F.regexp_replace(F.substring(F.concat_ws("\n", *starts), 1, _LONGEST_TEXT), "^", " ")
-    column = inputs.column_of(df, features, "features")
-    try:
-        kind = df.select(column).schema[0].dataType
-    except Exception as error:
-        raise ConfigError(f"features names no column: {first_line(error)}") from None
-    if not (isinstance(kind, types.ArrayType) and isinstance(kind.elementType, types.NumericType)):
-        raise ConfigError(f"features must be an array of numbers, as llm.embed() gives, not {kind.simpleString()}.")
-    return column.cast("array<float>")
+    return inputs.vectors_of(df, features)

@@ -11,7 +11,7 @@ from pyspark import StorageLevel
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
-from spark_llm.cluster.spark_internals import is_connect, leave_to_server_at_exit, persist_rows
+from spark_llm.cluster.spark_internals import is_connect, leave_to_server_at_exit, persist_rows, unpersist_quietly
 from spark_llm.errors import first_line
 
 
@@ -65,9 +65,26 @@ def detached(frame: DataFrame, level: StorageLevel) -> DataFrame:
     return copy
 
 
-def detached_if_possible(frame: DataFrame) -> DataFrame:
+@contextmanager
+def without_lineage(
+    frame: DataFrame, level: StorageLevel, instead: Callable[[DataFrame], AbstractContextManager[DataFrame]]
+) -> Iterator[DataFrame]:
+    """As `kept`, but nothing is computed again. Connect has such copies from Spark 4 on, and frees them itself."""
+    if not is_connect(frame.sparkSession):
+        rows, rdd = persist_rows(frame, level, keep_lineage=False)
+        try:
+            yield rows
+        finally:
+            unpersist_quietly(rdd)
+        return
+    copy = frame if frame.sparkSession.version.startswith("3.") else detached_if_possible(frame, level)
+    with instead(frame) if copy is frame else nullcontext(copy) as usable:
+        yield usable
+
+
+def detached_if_possible(frame: DataFrame, level: StorageLevel = StorageLevel.DISK_ONLY) -> DataFrame:
     try:
-        return detached(frame, StorageLevel.DISK_ONLY)
+        return detached(frame, level)
     except Exception as error:
         if not _is_unsupported(error):
             raise

@@ -16,7 +16,7 @@ import msgspec
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-from pyspark.sql import Column, DataFrame, functions
+from pyspark.sql import Column, DataFrame, functions, types
 
 from spark_llm import limits
 from spark_llm.errors import ConfigError, RowError, did_you_mean, first_line
@@ -57,6 +57,17 @@ def column_of(df: DataFrame, column: object, reader: str) -> Column:
         f"{reader} reads {column!r}, a column that the DataFrame lacks.{did_you_mean(column, names)} "
         f"Its columns: {', '.join(names[:30])}."
     )
+
+
+def vectors_of(df: DataFrame, features: object) -> Column:
+    column = column_of(df, features, "features")
+    try:
+        kind = df.select(column).schema[0].dataType
+    except Exception as error:
+        raise ConfigError(f"features names no column: {first_line(error)}") from None
+    if not (isinstance(kind, types.ArrayType) and isinstance(kind.elementType, types.NumericType)):
+        raise ConfigError(f"features must be an array of numbers, as llm.embed() gives, not {kind.simpleString()}.")
+    return column.cast("array<float>")
 
 
 def check_resolves(df: DataFrame, column: Column, what: str) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import secrets
 import time
 from collections import Counter
@@ -10,13 +11,13 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
-from pyspark.sql import Column, DataFrame, SparkSession
+from pyspark.sql import Column, DataFrame, Row, SparkSession
 from pyspark.sql import functions as F
 
 from spark_llm.cluster import jobs
 from spark_llm.display import counted, duration
 from spark_llm.driver.backends import Backend
-from spark_llm.errors import ConfigError, SparkLLMError, as_raised_in_task, unwrap
+from spark_llm.errors import OverMaxRequests, SparkLLMError, as_raised_in_task, unwrap
 from spark_llm.log import logger
 from spark_llm.rows.options import Options
 from spark_llm.rows.recipe import Recipe
@@ -109,7 +110,7 @@ class Runner:
         self._began = time.monotonic()
         self._held = ExitStack()
         self._sent_aside = 0
-        self._asides: list[plan.Part] = []
+        self._stages: list[plan.Part] = []
 
     def __enter__(self) -> Runner:
         try:
@@ -142,14 +143,19 @@ class Runner:
         self.resolve(requests := self.requests(rows))
         return self.attach(rows, [self.answers(requests, part) for part in requests.parts])
 
-    def answer_aside(self, df: DataFrame, recipe: Recipe) -> DataFrame:
-        """Rows that are not the user's table, with their `details` in a last column. The table may reuse them."""
-        before = self._sending.sent.requests
+    def answer_stage(self, df: DataFrame, recipe: Recipe) -> DataFrame:
+        """The rows of one stage of a call, with their `details` in a last column. Later stages may reuse them."""
         rows = self.read(df, {"_spark_llm_answer": recipe})
         self.resolve(requests := self.requests(rows))
-        self._sent_aside += self._sending.sent.requests - before
-        self._asides += requests.parts
+        self._stages += requests.parts
         return self.stage(rows, requests)
+
+    def answer_aside(self, df: DataFrame, recipe: Recipe) -> DataFrame:
+        """The same for rows that are not the user's table, and are not counted as its rows."""
+        before = self._sending.sent.requests
+        answered = self.answer_stage(df, recipe)
+        self._sent_aside += self._sending.sent.requests - before
+        return answered
 
     def count_as_asked(self, rows: int) -> None:
         """Rows for which only requests aside were sent, and that must not count as reused."""
@@ -187,11 +193,12 @@ class Runner:
         names = [name for name in (*IDENTITY, "earlier_keys") if part.name(name) in rows.frame.columns]
         wanted = rows.frame.selectExpr(*(f"{part.name(name)} as {name}" for name in names))
         found = self._store.lookup(part, wanted, rows.checksum.rows)
-        for aside in (one for one in self._asides if one.task == part.task):
-            for new in self._store.committed(aside):
-                if found is not None:
-                    new = found.unionByName(new.select(*RECORD).join(found.hint("merge"), list(IDENTITY), "left_anti"))
-                found = new.select(*RECORD)
+        earlier = [new for one in self._stages if one.task == part.task for new in self._store.committed(one)]
+        if earlier:
+            new = plan.union([records.select(*RECORD) for records in earlier])
+            if found is not None:
+                new = found.unionByName(new.join(found.hint("merge"), list(IDENTITY), "left_anti"))
+            found = new
         if found is None:
             return None
         return found.selectExpr(f"{part.number} as part", *IDENTITY, f"struct({', '.join(RECORD)}) as stored")
@@ -210,7 +217,7 @@ class Runner:
         sent, limit = self._sending.sent.requests, self._settings.max_requests
         if is_limited and limit is not None and sent + load.requests > limit:
             so_far = f", after the {sent:,} that it has sent" if sent else ""
-            raise ConfigError(
+            raise OverMaxRequests(
                 f"The call needs {counted(load.requests, 'more request' if sent else 'request')}{so_far}, and "
                 f"max_requests={limit}. Raise that, or find out with llm.estimate() why there are so many."
             )
@@ -284,7 +291,18 @@ class Runner:
                 frame = frame.withColumn(answer, F.col(answer).dropFields("text", "reasoning"))
             has_guesses = "decided_by" in frame.schema[answer].dataType.names  # type: ignore[attr-defined]
             aggregates[answer] = Outcome.aggregates(answer, has_guesses)
-        for tries in range(1, _TRIES_AT_THE_RESULT + 1):
+        secured, found = self.secure(frame, **aggregates)
+        if Checksum(found.rows or 0, found.hashes or 0) != seen:
+            raise SparkLLMError(CHANGED)
+        if found.missing:
+            raise SparkLLMError(CHANGED if self._settings.checkpoint is None else _MISSING)
+        outcomes = [Outcome.of(found[f"answer_{number}"], options) for number, options in enumerate(new.values())]
+        self.conclude(outcomes, tally(outcomes))
+        return Result(secured, names, new, outcomes)
+
+    def secure(self, frame: DataFrame, **aggregates: str) -> tuple[DataFrame, Row]:
+        """A copy that outlasts the call, and aggregates over it in SQL."""
+        for tries in itertools.count(1):
             try:
                 secured = self._store.secure(frame)
                 found = self.workspace.totals(secured, **aggregates)
@@ -292,17 +310,14 @@ class Runner:
             except Exception as error:
                 if "CHECKPOINT_RDD_BLOCK_ID_NOT_FOUND" not in str(error) or tries == _TRIES_AT_THE_RESULT:
                     raise
-        if Checksum(found.rows or 0, found.hashes or 0) != seen:
-            raise SparkLLMError(CHANGED)
-        if found.missing:
-            raise SparkLLMError(CHANGED if self._settings.checkpoint is None else _MISSING)
-        outcomes = [Outcome.of(found[f"answer_{number}"], options) for number, options in enumerate(new.values())]
-        self._store.close()
-        self._report(outcomes, tally(outcomes))
-        return Result(secured, names, new, outcomes)
+        return secured, found
 
-    def _report(self, outcomes: Sequence[Outcome], tally: Tally) -> None:
-        """Tasks count only what they send, twice if Spark runs them again, and not at all if they cannot be heard."""
+    def conclude(self, outcomes: Sequence[Outcome], tally: Tally) -> None:
+        """Closes the store, and puts the call's counts right.
+
+        Tasks count only what they send, twice if Spark runs them again, and not at all if they cannot be heard.
+        """
+        self._store.close()
         monitor, sent = self._backend.monitor(fresh=True), self._sending.sent
         heard, true = Counter(monitor.counts.by_call.get(self._call)), Counter(tally.counts)
         with_request = true["rows"] - true["skipped"] - true["classifier_rows"] - tally.refused_rows

@@ -38,7 +38,10 @@ class Store:
 
     def holding(self, records: DataFrame) -> AbstractContextManager[DataFrame]:
         """A copy of new records that lasts at least until they are committed."""
-        return nullcontext(self._workspace.keep(records, self._workspace.paid_for))
+        workspace = self._workspace
+        return nullcontext(
+            workspace.carry(records) if workspace.has_many_rounds else workspace.keep(records, workspace.paid_for)
+        )
 
     def commit(self, part: Part, records: DataFrame, count: int) -> None:
         self._records[part].append(records)

@@ -37,6 +37,8 @@ class Workspace:
         """Where copies go on a platform that keeps none on its executors."""
         # A second copy of what was paid for outlasts the loss of an executor.
         self.paid_for = StorageLevel.DISK_ONLY if self.cluster.manager == "local" else StorageLevel.DISK_ONLY_2
+        self.has_many_rounds = False
+        """Whether the call asks again and again, so that answers must be held as `carry` holds them."""
         self._held = held
         self._size = 0
         self._partitions: int | None = None
@@ -65,6 +67,19 @@ class Workspace:
                 copy = held.enter_context(executor_copies.kept(frame, level, self.elsewhere))
             yield copy
 
+    def carry(self, frame: DataFrame) -> DataFrame:
+        """A copy of what one round hands to the next. It has no lineage, which would grow with each of them.
+
+        It cannot be computed again, so it goes to the checkpoint, or else to two executors.
+        """
+        frame = frame.coalesce(self._partitions) if self._partitions else frame  # each union adds partitions
+        with self.planning():
+            if self.elsewhere is not _no_place:
+                return self._held.enter_context(self.elsewhere(self.planned(frame)))
+            copy = self._held.enter_context(executor_copies.without_lineage(frame, self.paid_for, _no_place))
+        self.count(copy)
+        return copy
+
     def detached(self, frame: DataFrame) -> DataFrame:
         """A copy on the executors that outlasts the call."""
         with self.planning():
@@ -80,6 +95,10 @@ class Workspace:
 
     def collect(self, frame: DataFrame) -> list[Row]:
         return self.planned(frame).collect()
+
+    def count(self, frame: DataFrame) -> int:
+        """The rows of a kept frame."""
+        return int(self.totals(frame, rows="count(*)").rows)
 
     def totals(self, frame: DataFrame, **aggregates: str) -> Row:
         """Aggregates over all of a kept frame, given in SQL."""

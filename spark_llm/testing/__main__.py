@@ -50,6 +50,8 @@ def parse(words: list[str]) -> argparse.Namespace:
     parser.add_argument(
         "--sim-labels", type=Path, help="a JSON object: for a paragraph of a prompt, its one-word label"
     )
+    parser.add_argument("--sim-things", type=Path, help="a JSON object: for a text, the things that it describes")
+    parser.add_argument("--sim-wrong-share", type=float, default=0, help="of the answers about two things")
     parser.add_argument("--sim-log-rate", type=int, default=0, help="lines of log a second")
     options, others = parser.parse_known_args(words)
     if misspelt := [word for word in others if word.startswith("--sim-")]:

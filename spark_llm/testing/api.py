@@ -60,6 +60,8 @@ class Api:
         self._names = names
         self._words: dict[int, str] = {}
         self._labels: Json = json.loads(options.sim_labels.read_text()) if options.sim_labels else {}
+        self._things: Json = json.loads(options.sim_things.read_text()) if options.sim_things else {}
+        self._wrong_share: float = options.sim_wrong_share
         self._context: int = options.max_model_len
         self._has_chat_template = options.sim_kind != "base"
         self._has_reasoning_parser = bool(options.reasoning_parser)
@@ -196,6 +198,8 @@ class Api:
             if body.get("logprobs") and scores_labels:
                 prompt.words = ids  # so that later steps, which send ids, find it in the prefix cache
                 known = next((self._labels[line] for line in prompt.text.split("\n\n") if line in self._labels), "")
+                if self._things and not known:
+                    known = model.are_the_same(prompt.text, self._things, self._wrong_share)
                 shares = known if isinstance(known, dict) else {known: 0.99}
                 given = dict(zip(model.token_ids(list(shares)), map(math.log, shares.values()), strict=True))
                 asked = scores_labels

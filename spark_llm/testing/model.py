@@ -45,6 +45,13 @@ def say(prompt: str, body: dict[str, Any]) -> str:
     return prompt
 
 
+def are_the_same(prompt: str, things: dict[str, list[Any]], wrong_share: float) -> str:
+    """Yes if two of the prompt's lines, such as `A: text`, describe one thing. Which answers are wrong is fixed."""
+    described = [thing for line in prompt.split("\n") for thing in things.get(line.partition(": ")[2], ())]
+    is_wrong = int.from_bytes(hashlib.sha256(prompt.encode()).digest()[:4], "big") < wrong_share * 2**32
+    return "Yes" if (len(set(described)) < len(described)) != is_wrong else "No"
+
+
 def tool_call(prompt: str, body: dict[str, Any]) -> dict[str, Any]:
     """Of the tool that the request names, or else of the first."""
     functions, choice = [tool["function"] for tool in body["tools"]], body.get("tool_choice")

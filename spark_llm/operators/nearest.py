@@ -1,0 +1,69 @@
+"""`nearest`: each row's most similar rows of another table. It needs no model."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack, nullcontext
+from typing import Any
+
+from pyspark.sql import DataFrame
+
+from spark_llm.cluster import jobs
+from spark_llm.cluster.executors import read_layout
+from spark_llm.errors import ConfigError
+from spark_llm.operators.compared import SIDES, Paired, check_neighbours, for_each_side, two_tables
+from spark_llm.operators.task import check_frame
+from spark_llm.table import executor_copies, inputs
+from spark_llm.table.matching.search import Search
+from spark_llm.table.matching.sides import Side, read_sides
+from spark_llm.table.workspace import Workspace
+
+
+def nearest(
+    left: DataFrame,
+    right: DataFrame,
+    *,
+    k: int,
+    text: Paired | None = None,
+    features: Paired | None = None,
+    on: Paired | list[Paired] | None = None,
+) -> DataFrame:
+    """Runs now and returns `left`, `right`, `similarity` and `rank` for each left row's `k` most similar right rows.
+
+    It compares the letters of the column `text`, or the embeddings in the column `features`. `on` names columns
+    that must be equal. Each takes one name for both sides, or a pair. The search is exact up to 20,000 right rows.
+
+        spark_llm.nearest(questions, chunks, k=5, features="embedding").select("left.question", "right.chunk")
+    """
+    check_frame(left)
+    check_frame(right)
+    check_neighbours("k", k)
+    if (text is None) == (features is None):
+        raise ConfigError("Pass either text=, a column of text, or features=, a column of embeddings.")
+    fields: list[list[Any]] = [[], []]
+    if text is not None:
+        named = zip(SIDES, (left, right), for_each_side("text", text), strict=True)
+        fields = [[inputs.column_of(df, name, f"text ({side})")] for side, df, name in named]
+    tables, spark = two_tables(left, right, fields, features, on), left.sparkSession
+    with ExitStack() as held:
+        held.enter_context(jobs.cancelled_on_error(spark))
+        workspace = Workspace(spark, held)
+        workspace.elsewhere = nullcontext  # where a platform keeps no copies, the result is lazy
+        sides = read_sides(workspace, tables, k, max(1, read_layout(spark, workspace.cluster).slots))
+        found = _with_rows(Search(workspace, *sides).nearest(k), *sides, k)
+        with workspace.planning():
+            result = executor_copies.detached_if_possible(found, workspace.paid_for)
+        workspace.count(result)
+        for side in sides:
+            side.check_unchanged()
+    return result
+
+
+def _with_rows(hits: DataFrame, left: Side, right: Side, k: int) -> DataFrame:
+    """Equal right rows take a rank each."""
+    copy = f"row_number() over (partition by item order by {right.row_hash}) as copy"
+    copies = right.rows.where("item is not null").selectExpr("item as found", "row as right", copy)
+    hits = hits.join(copies.where(f"copy <= {k}").hint("merge"), "found")
+    rank = "row_number() over (partition by query order by rank, copy) as rank"
+    hits = hits.selectExpr("query", "right", "similarity", rank).where(f"rank <= {k}")
+    rows = left.rows.selectExpr("item as query", "row as left")
+    return rows.join(hits.hint("merge"), "query").select("left", "right", "similarity", "rank")

@@ -18,6 +18,7 @@ from benchmarks import (
     harness,
     limits,
     matching,
+    nearest,
     peers,
     quality,
     servers,
@@ -43,7 +44,7 @@ BENCHMARKS = {
         *(quality.quality, extraction.extraction, extraction.extraction_speed, extraction.evaluation),
         *(servers.groups, servers.bad_card),
         *(cascades.calls_avoided, cascades.million_rows, cascades.long_texts),
-        *(matching.join, matching.deduplicate, matching.real_join),
+        *(matching.join, matching.deduplicate, matching.real_join, nearest.nearest_texts, nearest.nearest_vectors),
         *(limits.large_rows, limits.large_file, limits.history, limits.supervisor_memory, limits.refused_rows),
     )
 }

@@ -21,6 +21,7 @@ class Verb:
     """Of the simulated model."""
     writes_text: bool = False
     """Whether its value repeats the row's prompt, and so can be cut."""
+    requests_a_row: int = 1
 
 
 def _of_details(done, name):
@@ -49,16 +50,44 @@ def classify(llm, df, **options):
     return _of_details(llm.classify(df, TEMPLATE, ["a", "b"], details=True, **options), "label")
 
 
-def filter(llm, df, **options):
+def _judged(call, options):
+    """What the call gives, and any rows that failed."""
     try:
-        kept, failed = llm.filter(df, TEMPLATE, **options), df.limit(0).selectExpr("id", "string(null) as error")
+        return call(), None
     except InferenceError as error:
         if error.result is None or "max_error_rate" in options:
             raise
-        kept, failed = error.result, error.failed.selectExpr("id", "error.kind as error")
-    rows = df.join(kept.selectExpr("id", "'Yes' as value"), "id", "left").join(failed, "id", "left")
+        return error.result, error.failed
+
+
+def _with_verdicts(df, kept, failed, id="id"):
+    failed = df.limit(0).selectExpr("id", "string(null)") if failed is None else failed.selectExpr(id, "error.kind")
+    rows = df.join(kept.selectExpr(id, "'Yes'").toDF("id", "value"), "id", "left")
+    rows = rows.join(failed.toDF("id", "error"), "id", "left")
     is_decided = "error is null and coalesce(title, prompt) is not null"
     return rows.selectExpr("id", f"if({is_decided}, coalesce(value, 'No'), null) as value", "error")
+
+
+def filter(llm, df, **options):
+    return _with_verdicts(df, *_judged(lambda: llm.filter(df, TEMPLATE, **options), options))
+
+
+def join(llm, df, **options):
+    right = df.sparkSession.range(1).selectExpr("'other' as name")
+    question = "{left.title}{left.prompt} {right.name}"
+    return _with_verdicts(df, *_judged(lambda: llm.join(df, right, question, **options), options), "left.id")
+
+
+def deduplicate(llm, df, **options):
+    """Each row has one other to be compared with. At this threshold the two are merged if they get an answer."""
+    others = df.selectExpr("id", "'' as title", "'other' as prompt", "true as is_other")
+    both, question = (
+        df.withColumn("is_other", F.lit(False)).union(others),
+        "{left.title}{left.prompt} {right.title}{right.prompt}",
+    )
+    done, failed = _judged(lambda: llm.deduplicate(both, question, on="id", threshold=0, **options), options)
+    merged = done.groupBy("id", "group").count().where("count = 2")
+    return _with_verdicts(df, merged, failed and failed.where("not is_other"))
 
 
 def summarize(llm, df, **options):
@@ -81,11 +110,13 @@ def batch(llm, df, **options):
 
 VERBS = {
     "generate": Verb(generate, writes_text=True),
-    "with_columns": Verb(with_columns, writes_text=True),
+    "with_columns": Verb(with_columns, writes_text=True, requests_a_row=2),
     "embed": Verb(embed, "embedding"),
     "extract": Verb(extract),
     "classify": Verb(classify),
     "filter": Verb(filter),
+    "join": Verb(join),
+    "deduplicate": Verb(deduplicate, requests_a_row=3),
     "summarize": Verb(summarize, writes_text=True),
     "batch": Verb(batch, writes_text=True),
 }

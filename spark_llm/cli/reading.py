@@ -6,6 +6,7 @@ import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import pyarrow as pa
@@ -100,16 +101,15 @@ def _from_driver(spark: SparkSession, file: RecordFile) -> Iterator[DataFrame]:
 
 def fit_template(template: Template, columns: list[str], name: str) -> str:
     """The template with each field spelt as the input spells it, whatever the case and the spaces."""
-    fields = []
-    for field in template.fields:
-        head = _FIRST_NAME.match(field)
-        assert head
-        # A column whose whole name matches, dots and all, comes before a nested field.
-        wanted, rest = (field, "") if _like(field, columns) else (head[1] or head[0], field[head.end() :])
-        fields.append(f"{{`{fit_name(wanted, columns, name).replace('`', '``')}`{rest}}}")
-    return "".join(
-        part.replace("{", "{{").replace("}", "}}") if isinstance(part, str) else fields[part] for part in template.parts
-    )
+    return str(replace(template, fields=tuple(fit_field(field, columns, name) for field in template.fields)))
+
+
+def fit_field(field: str, columns: list[str], source: str) -> str:
+    head = _FIRST_NAME.match(field)
+    assert head
+    # A column whose whole name matches, dots and all, comes before a nested field.
+    wanted, rest = (field, "") if _like(field, columns) else (head[1] or head[0], field[head.end() :])
+    return f"`{fit_name(wanted, columns, source).replace('`', '``')}`{rest}"
 
 
 def fit_name(wanted: str, columns: list[str], source: str) -> str:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from typing import Any
 
 from pyspark.sql import DataFrame, types
 from pyspark.sql import functions as F
 
-from spark_llm.cli import batch, output_checks, reading
+from spark_llm.cli import batch, output_checks, pairs, reading
 from spark_llm.cli.config import FLAGS, Config
 from spark_llm.cli.csv_records import loosely
 from spark_llm.cli.messages import with_flags
@@ -25,7 +25,9 @@ from spark_llm.engine.markers import Markers
 from spark_llm.engine.thinking import Thinking
 from spark_llm.errors import ConfigError, InferenceError, RowError
 from spark_llm.log import logger
+from spark_llm.operators.join import Join
 from spark_llm.operators.labelling import Labelling
+from spark_llm.operators.matching import Matching
 from spark_llm.operators.task import Task, call_settings
 from spark_llm.rows.recipe import Recipe
 from spark_llm.rows.template import Template
@@ -46,34 +48,41 @@ def run_job(task: Task, config: Config) -> None:
     template = Template.parse(task.template) if hasattr(task, "template") else None
     source = Place.of(config.input or "", config.format if template else "jsonl")
     target = Place.of(config.output or "", config.output_format if template else "jsonl", "--output-format")
-    output_checks.check_local(target, source, config.checkpoint, config.overwrite)
-    given = reading.Input(source, config, template)
-    if given.file:
-        _fitted(task, list(given.file.kinds), source)
+    sources = [source, pairs.right_place(config)] if isinstance(task, Join) else [source]
+    for place in sources:
+        output_checks.check_local(target, place, config.checkpoint, config.overwrite)
+    of_other_files = Config(encoding=config.encoding, delimiter=config.delimiter)
+    given = [reading.Input(source, config, pairs.of_side(task, "left") if isinstance(task, Matching) else template)]
+    if isinstance(task, Join):
+        given.append(reading.Input(sources[1], of_other_files, pairs.of_side(task, "right")))
+    if len(files := [one.file for one in given if one.file]) == len(given):
+        _fitted(task, [list(file.kinds) for file in files], sources)
 
-    labelled, places = None, [source, target]
+    labelled, places = None, [*sources, target]
     if config.calibrate_on:
         places.append(Place.of(config.calibrate_on))
-        labelled = reading.Input(places[-1], Config(encoding=config.encoding, delimiter=config.delimiter), template)
+        labelled = reading.Input(places[-1], of_other_files, template)
 
     needs_catalog = any(place.format == "table" for place in places)
-    with (
-        open_session(config, needs_catalog=needs_catalog, output=target) as spark,
-        given.opened(spark) as df,
-        labelled.opened(spark) if labelled else nullcontext() as labelled_rows,
-    ):
-        task = _fitted(task, df.drop(POSITION, AS_TYPED).columns, source)
-        if labelled_rows is not None and isinstance(task, Labelling):
-            task = replace(task, calibrate=_spelt_like(labelled_rows, [*df.columns, "label"]))
+    with open_session(config, needs_catalog=needs_catalog, output=target) as spark, ExitStack() as opened:
+        frames = [opened.enter_context(one.opened(spark)) for one in given]
+        df, task = frames[0], _fitted(task, [one.drop(POSITION, AS_TYPED).columns for one in frames], sources)
+        if isinstance(task, Join):
+            task = replace(task, right=frames[1])
+        if labelled and isinstance(task, Labelling):
+            wanted = [field.replace("`", "") for field in Template.parse(task.template).fields]
+            labelled_rows = opened.enter_context(labelled.opened(spark))
+            task = replace(task, calibrate=_spelt_like(labelled_rows, [*df.columns, *wanted, "label"]))
         rows, recipes = task.prepared(df, Defaults(Thinking.from_name(config.model or ""), spark))
         flattened = _flattened_fields(task, recipes, df.columns) if config.flatten else []
-        output_checks.check_with_spark(spark, target, source, config.overwrite)
+        for place in sources:
+            output_checks.check_with_spark(spark, target, place, config.overwrite)
         if config.checkpoint:
             Folder(spark, config.checkpoint).check_place()
         llm = llm_for(spark, config)
         task.check_input(rows, None if config.endpoint else llm._backend.models)
         if config.dry_run:
-            _show_plan(rows, recipes, target)
+            _show_plan(task, rows, recipes, target)
             return
         with nullcontext(config.checkpoint) if config.checkpoint else own_checkpoint(spark, target) as checkpoint:
             with llm:
@@ -84,8 +93,11 @@ def run_job(task: Task, config: Config) -> None:
             if failed and failed == outcome.counts["rows"] - skipped:
                 raise InferenceError(f"No row got an answer, so {target.name} was not written. The reason is above.")
             added = [*flattened, *(name for name in done.columns if name not in df.columns)]
-            output = Output(target, config.overwrite, added, source.format == "csv", config.mark_formulas)
-            if template:
+            is_from_csv = all(place.format == "csv" for place in sources)
+            output = Output(target, config.overwrite, added, is_from_csv, config.mark_formulas)
+            if isinstance(task, Join):
+                output.write(pairs.as_columns(done))
+            elif template:
                 output.write(_arranged(done, result, is_flattened=bool(flattened)))
             else:
                 output.write_lines(done.select(batch.as_line().alias("value"), POSITION))
@@ -96,8 +108,11 @@ def run_job(task: Task, config: Config) -> None:
     logger.info("Wrote %s to %s.%s", counted(written, "row"), target.name, failures)
 
 
-def _fitted(task: Task, columns: list[str], source: Place) -> Task:
+def _fitted(task: Task, columns_of_each: list[list[str]], sources: list[Place]) -> Task:
     """The task with each column spelt as the input spells it. Rows keep the input's order within a group."""
+    if isinstance(task, Matching):
+        return pairs.fitted(task, [*zip(columns_of_each, (place.name for place in sources), strict=True)])
+    (columns,), (source,) = columns_of_each, sources
 
     def fitted(names: list[str] | None) -> list[str]:
         return [reading.fit_name(name, columns, source.name) for name in names or ()]
@@ -137,13 +152,16 @@ def _arranged(done: DataFrame, result: Result, *, is_flattened: bool) -> DataFra
     return done.drop("_spark_llm_fields")
 
 
-def _show_plan(df: DataFrame, recipes: Mapping[str, Recipe], target: Place) -> None:
+def _show_plan(task: Task, df: DataFrame, recipes: Mapping[str, Recipe], target: Place) -> None:
     (part,) = plan.parts_of(recipes, "")
-    rows = plan.keyed(df, [part])
-    distinct = plan.stacked(rows, [part], [*IDENTITY, "request"]).select(*IDENTITY).distinct().count()
-    print(
-        f"{counted(rows.count(), 'row')}, {distinct:,} distinct, would be written to {target.name}. The first prompts:"
-    )
+    if isinstance(task, Matching):
+        rows = plan.keyed(task.rows(df), [part])
+        print(f"{counted(df.count(), 'row')} would be matched for {target.name}. The prompts of some pairs:")
+    else:
+        rows = plan.keyed(df, [part])
+        distinct = plan.stacked(rows, [part], [*IDENTITY, "request"]).select(*IDENTITY).distinct().count()
+        count = counted(rows.count(), "row")
+        print(f"{count}, {distinct:,} distinct, would be written to {target.name}. The first prompts:")
     for (request,) in rows.select(part.name("request")).take(_PROMPTS_SHOWN):
         try:
             text = part.recipe.shown(inputs.decode(request), Markers(()))

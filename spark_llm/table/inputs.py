@@ -48,6 +48,8 @@ def column_of(df: DataFrame, column: object, reader: str) -> Column:
         return as_column(column)
     if column in df.columns:
         return named(column)
+    if (bare := column.replace("`", "")) in df.columns and bare.partition(".")[0] not in df.columns:
+        return named(bare)
     # Spark logs a whole plan for a name that it cannot resolve, so it is asked only about one that may be right.
     if "`" in column or "." in column or column.lower() in map(str.lower, df.columns):
         check_resolves(df, as_column(column), f"{reader} reads {column!r}")

@@ -310,3 +310,25 @@ def test_filter_takes_labelled_rows_and_gives_probabilities(cli):
     cli("filter in.csv out.csv --prompt '{some text}' --calibrate-on right.csv --probability p --threshold 0")
     rows = list(csv.DictReader(io.StringIO(Path("out.csv").read_text("utf-8-sig"))))
     assert [(row["Some Text"], float(row["p"]) > 0.5) for row in rows] == [("two", False), ("three", True)]
+
+
+def test_join_and_deduplicate_read_two_files_and_write_plain_columns(cli, tmp_path, capsys):
+    Path("a.csv").write_text("Shop A\nID;Long Title;Kind\n1;kettle;x\n2;=lamp;y\n3;rug;z\n")
+    Path("b.jsonl").write_text('{"name": "=lamps", "sort": "y"}\n{"name": "kettles", "sort": "x"}\n')
+    join = (
+        "join a.csv out.csv --right b.jsonl --prompt '{left.long title} or {right.NAME}?' --on kind=sort --threshold 0"
+    )
+    assert cli(f"{join} --dry-run") == 0
+    assert "kettle or =lamps?" in capsys.readouterr().out
+    assert cli(f"{join} --how left") == 0
+    assert Path("out.csv").read_text().splitlines() == [
+        "left_ID,left_Long Title,left_Kind,right_name,right_sort",
+        "1,kettle,x,kettles,x",
+        "2,'=lamp,y,'=lamps,y",
+        "3,rug,z,,",
+    ]
+    assert "input" in cli(f"{join.replace('out.csv', 'b.jsonl')} --overwrite")
+    Path("c.csv").write_text("id,name\n1,rug\n2,\n3,rug\n")
+    assert cli("deduplicate c.csv groups.jsonl --prompt '{left.Name} or {right.Name}?'") == 0
+    first, second, third = (json.loads(line)["group"] for line in Path("groups.jsonl").read_text().splitlines())
+    assert first == third != second

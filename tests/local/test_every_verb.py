@@ -77,7 +77,7 @@ def test_a_call_that_fails_keeps_the_answers_that_it_has_paid_for(spark, url, tm
     assert VERBS[name].call(llm, df, checkpoint=tmp_path).where("value is not null").count() == 200
     paid.append(control(url)["sequences"])
     assert paid[0] >= 130
-    assert sum(paid) <= (400 if name == "with_columns" else 200) + PROBES
+    assert sum(paid) <= 200 * VERBS[name].requests_a_row + PROBES
 
 
 @every_verb

@@ -18,4 +18,5 @@ its users' reports.
 | Kind | The log says | Cause | Fix |
 |---|---|---|---|""")
 for rule in RULES:
-    print(f"| `{rule.kind}` | `{rule.phrases[0].strip()}` | {rule.cause} | {rule.fix} |")
+    cells = f"`{rule.kind}`", f"`{rule.phrases[0].strip()}`", rule.cause, rule.fix
+    print("|", " | ".join(cell.replace("|", "\\|") for cell in cells), "|")

@@ -223,7 +223,7 @@ RULES = (
          "The checkpoint's tensors do not fit the class that vLLM chose for it.",
          "Upgrade vLLM, or save a merged fine-tune with its base model's config and tensor names."),
     Rule("lora_rank", ("is greater than max_lora_rank",), "An adapter's rank is above the server's limit.",
-         "vLLM takes 8, 16, 32, 64 and some larger ranks.",
+         "Raise max_lora_rank. vLLM takes 8, 16, 32, 64 and some larger ranks.",
          figures=(r"rank (\d+) is greater", "Set max_lora_rank to at least {0} in engine_args.")),
     Rule("trust_remote_code", ("contains custom code", "requires you to execute the"),
          "The model brings code of its own.",
@@ -234,7 +234,8 @@ RULES = (
          "gpt-oss downloads its vocabulary at each start, even with local weights.",
          "Put o200k_base.tiktoken in the model's folder, or in one that TIKTOKEN_ENCODINGS_BASE names."),
     Rule("max_len_above_derived", ("is greater than the derived max_model_len",),
-         "max_model_len is more than the model was built for.", "Overriding the limit crashes on long prompts.",
+         "max_model_len is more than the model was built for.",
+         "Lower it. Overriding the model's limit crashes on long prompts.",
          figures=(r"derived max_model_len \(\w+=(\d+)", "Set max_model_len to at most {0}.")),
     # Options and parallelism
     Rule("bad_argument", ("error: unrecognized arguments", "error: argument ", "error: ambiguous option"),

@@ -113,7 +113,7 @@ class VectorIndex(Index):
         return Hits(positions, similarities)
 
     def approximate(self, queries: Array, k: int, effort: int) -> Hits:
-        self._clusters.nprobe = (self._clusters.nlist << effort) // 8
+        self._clusters.nprobe = math.ceil((self._clusters.nlist << effort) / 8)
         _, shortlists = self._clusters.search(queries, _shortlist(k, effort))
         scores = np.array([self._vectors[listed] @ query for listed, query in zip(shortlists, queries, strict=True)])
         scores[shortlists == NONE] = -math.inf

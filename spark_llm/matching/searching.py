@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -11,8 +10,6 @@ import numpy as np
 
 from spark_llm.matching.indexes import Hits, Index
 
-EXACT_ROWS = 20_000
-"""An index up to this size is searched exactly."""
 _NEAREST_FOUND = 0.97
 _EFFORTS = range(4)
 _ROUNDING = 1e-5
@@ -27,17 +24,18 @@ class Accuracy:
     of_all: float
 
 
-def search(index: Index, batches: Iterable[Any], k: int) -> Iterator[tuple[Hits, Accuracy | None]]:
+def search(index: Index, batches: Iterable[Any], k: int, *, is_exact: bool) -> Iterator[tuple[Hits, Accuracy | None]]:
     """The hits for each batch of queries, and no accuracy where they are exact. The first batch is the sample."""
     k, encoded = min(k, index.size), map(index.encoded, batches)
-    for sample in itertools.islice(encoded, 1):
-        yield (truth := index.exact(sample, k)), None
-        accuracy = None
-        for number, queries in enumerate(encoded):
-            if number == 0 and index.size > EXACT_ROWS:
-                tried = (_accuracy(index.approximate(sample, k, effort), truth, effort) for effort in _EFFORTS)
-                accuracy = next((one for one in tried if one.of_nearest >= _NEAREST_FOUND), None)
-            yield index.approximate(queries, k, accuracy.effort) if accuracy else index.exact(queries, k), accuracy
+    sample, accuracy = next(encoded), None
+    truth = index.exact(sample, k)
+    yield truth, None
+    for number, queries in enumerate(encoded):
+        if number == 0 and not is_exact:
+            tried = (_accuracy(index.approximate(sample, k, effort), truth, effort) for effort in _EFFORTS)
+            accuracy = next((one for one in tried if one.of_nearest >= _NEAREST_FOUND), None)
+        hits = index.exact(queries, k) if accuracy is None else index.approximate(queries, k, accuracy.effort)
+        yield hits, accuracy
 
 
 def _accuracy(found: Hits, truth: Hits, effort: int) -> Accuracy:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from numbers import Integral
 from typing import Any
 
-from pyspark.sql import Column, DataFrame
+from pyspark.sql import Column, DataFrame, types
 from pyspark.sql import functions as F
 
 from spark_llm import limits
@@ -56,9 +56,15 @@ def one_table(df: DataFrame, fields: Sequence[Column], features: Any, on: Any) -
 
 def _conditions(left: DataFrame, right: DataFrame, on: Any) -> list[Any]:
     """A tuple is one pair, and a list has several names or pairs. Two names that can only be a pair are one."""
+    is_two_names = isinstance(on, list | tuple) and len(on) == 2 and all(isinstance(name, str) for name in on)
+    if isinstance(on, tuple) and is_two_names and on[0] != on[1] and {*on} <= {*left.columns} & {*right.columns}:
+        raise ConfigError(
+            f"on={on!r} is ambiguous, since both tables have both columns. Pass on={[*on]!r} if both must be equal, "
+            f"or on={[on]!r} to compare the left {on[0]} with the right {on[1]}."
+        )
     if not isinstance(on, list):
         return [] if on is None else [on]
-    if len(on) == 2 and all(isinstance(name, str) for name in on):
+    if is_two_names:
         own, other = on
         if own in left.columns and other in right.columns and own not in right.columns and other not in left.columns:
             return [on]
@@ -72,4 +78,6 @@ def _of_one_type(left: DataFrame, right: DataFrame, own: object, other: object) 
         kind = both.select("value", F.xxhash64("value")).schema[0].dataType
     except Exception as error:
         raise ConfigError(f"on cannot compare {shown(own)} with {shown(other)}: {first_line(error)}") from None
+    if any(df.select(column).dtypes[0][1] == "string" for df, column in ((left, first), (right, second))):
+        kind = types.StringType()  # Spark 4 would read the text as a number, and fail on one that is none
     return first.cast(kind), second.cast(kind)

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from spark_llm.errors import ConfigError
-from spark_llm.log import logger
 from spark_llm.operators.compared import one_table
 from spark_llm.operators.matching import Matching
 from spark_llm.operators.task import check_new_column, output_argument
@@ -25,6 +24,8 @@ class Deduplicate(Matching):
     """Add a column `group`, which is equal for rows that are the same thing."""
 
     verb = "deduplicate"
+
+    further_costs = " Checking the merges adds up to three requests for each match."
 
     output: str = output_argument("group")
 
@@ -47,7 +48,7 @@ class Deduplicate(Matching):
         check_new_column(self.output, df.columns)
         return [one_table(df, self.fields(df, "left"), self.features, self.on)]
 
-    def result(self, runner: Runner, df: DataFrame, pairing: Pairing, judge: Judge) -> Result:
+    def matched(self, runner: Runner, df: DataFrame, pairing: Pairing, judge: Judge) -> tuple[DataFrame, Sequence[str]]:
         groups, side = grouping.groups(runner.workspace, judge), pairing.left
         failed = items_of(judge.answers.where("answer.error is not null"), "answer.error")
         failed = failed.groupBy("item").agg(F.expr("named_struct('error', min(error)) as answer_0"))
@@ -60,10 +61,7 @@ class Deduplicate(Matching):
         alone = side.rows.where("item is null").selectExpr("row", f"xxhash64({side.row_hash}, {copy}) as group")
         frame = rows.unionByName(alone, allowMissingColumns=True).select("row.*", "group", "answer_0")
         own = [f"c{at}" for at in range(len(df.columns))]
-        result = self.finished(runner, pairing, judge, frame.toDF(*own, "group", "answer_0"), df.columns)
-        sizes = runner.workspace.planned(result.rows.groupBy("group").count())
-        found = runner.workspace.totals(
-            sizes, rows="coalesce(sum(count), 0)", groups="count(*)", most="coalesce(max(count), 0)"
-        )
-        logger.info("%s", f"Rows: {found.rows:,}; groups: {found.groups:,}; rows in the largest group: {found.most:,}.")
-        return replace(result, shown=result.table(new={self.output: F.col("group")}))
+        return frame.toDF(*own, "group", "answer_0"), df.columns
+
+    def shown(self, result: Result) -> DataFrame:
+        return result.table(new={self.output: F.col("group")})

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
@@ -44,7 +44,7 @@ class Join(Matching):
         fields = [self.fields(df, "left"), self.fields(self.right, "right")]
         return two_tables(df, self.right, fields, self.features, self.on)
 
-    def result(self, runner: Runner, df: DataFrame, pairing: Pairing, judge: Judge) -> Result:
+    def matched(self, runner: Runner, df: DataFrame, pairing: Pairing, judge: Judge) -> tuple[DataFrame, Sequence[str]]:
         left = pairing.left.rows.selectExpr("item as left_item", "row as c0")
         right = pairing.right.rows.selectExpr("item as right_item", "row as c1")
 
@@ -53,7 +53,8 @@ class Join(Matching):
             return left.join(pairs.hint("merge"), "left_item", how).selectExpr("c0", "c1", "answer as answer_0")
 
         failed = judge.answers.where("answer.error is not null")
-        frame = as_rows(judge.matches, self.how).unionByName(as_rows(failed, "inner"))
-        result = self.finished(runner, pairing, judge, frame, SIDES)
+        return as_rows(judge.matches, self.how).unionByName(as_rows(failed, "inner")), SIDES
+
+    def shown(self, result: Result) -> DataFrame:
         new = {self.probability: probability_of_yes("answer_0")} if self.probability else {}
-        return replace(result, shown=result.table(F.col("answer_0.error").isNull(), new))
+        return result.table(F.col("answer_0.error").isNull(), new)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
@@ -48,12 +48,18 @@ class Matching(YesOrNo):
     features: Any = argument(Flag(str, "A column of embeddings, by which to find candidates.", "NAME"), None)
     on: Any = argument(Flag(list, "Columns that must be equal.", "A,B"), None)
 
+    further_costs: ClassVar[str] = ""
+    """What an estimate leaves out, as a sentence."""
+
     @abstractmethod
     def tables(self, df: DataFrame) -> Sequence[Compared]: ...
 
     @abstractmethod
-    def result(self, runner: Runner, df: DataFrame, pairing: Pairing, judge: Judge) -> Result:
-        """From the model's matches. It ends with `finished`."""
+    def matched(self, runner: Runner, df: DataFrame, pairing: Pairing, judge: Judge) -> tuple[DataFrame, Sequence[str]]:
+        """From the model's matches, the `rows` and the `names` of a Result."""
+
+    @abstractmethod
+    def shown(self, result: Result) -> DataFrame: ...
 
     def check(self) -> None:
         super().check()
@@ -97,7 +103,7 @@ class Matching(YesOrNo):
     def run(self, runner: Runner, df: DataFrame, recipes: Mapping[str, Recipe]) -> Result:
         (recipe,), workspace = recipes.values(), runner.workspace
         assert isinstance(recipe, TextRecipe)
-        workspace.has_many_rounds = True
+        workspace.expect_many_rounds()
         pairing, search, candidates = self._searched(runner, df)
         recipe = replace(recipe, correction=self.correction(runner, recipe))
         judge = Judge(runner, pairing, recipe, self.is_yes("answer"))
@@ -107,23 +113,20 @@ class Matching(YesOrNo):
         else:
             judge.ask(candidates.pairs.selectExpr(*PAIR, "similarity", "true as is_doubtful"))
         candidates.look_further(judge, confirms=learns)
-        self._report(runner, judge, candidates.count, has_promise=learns)
-        return self.result(runner, df, pairing, judge)
-
-    def finished(
-        self, runner: Runner, pairing: Pairing, judge: Judge, frame: DataFrame, names: Sequence[str]
-    ) -> Result:
-        """`frame` has the columns that a Result's rows have."""
+        frame, names = self.matched(runner, df, pairing, judge)
         secured, _ = runner.secure(frame, rows="count(*)")
         for side in dict.fromkeys((pairing.left, pairing.right)):
             side.check_unchanged()
+        self._report(runner, judge, candidates.count, has_promise=learns)
         outcome, counts = judge.outcome()
         runner.conclude([outcome], Tally(counts))
-        return Result(secured, names, {"answer": self.options}, [outcome], needs_every_row=True)
+        result = Result(secured, names, {"answer": self.options}, [outcome], needs_every_row=True)
+        return replace(result, shown=self.shown(result))
 
     def priced(self, runner: Runner, df: DataFrame, recipes: Mapping[str, Recipe]) -> Priced:
         pairing, _, candidates = self._searched(runner, df)
-        advice = "A row here is a candidate pair. Looking further for rows with many matches can add as many again."
+        advice = "A row here is a candidate pair. A further search for rows with many matches can add as many again."
+        advice += self.further_costs
         if self.recall not in (None, 1):
             advice += " recall= asks about only some of the candidates, and how many depends on the answers."
         return replace(
@@ -138,7 +141,8 @@ class Matching(YesOrNo):
                 logger.warning(
                     "%s has %s with a null in one of the question's fields, and their pairs will fail. To ask about "
                     "them, pass null_as=''.",
-                    *(side.name, counted(side.partly_null, "row")),
+                    side.name,
+                    counted(side.partly_null, "row"),
                 )
         search = Search(workspace, left, right)
         return Pairing(left, right, *map(self.names, SIDES)), search, Candidates(workspace, search, self.candidates)
@@ -146,13 +150,15 @@ class Matching(YesOrNo):
     def _report(self, runner: Runner, judge: Judge, candidates: int, *, has_promise: bool) -> None:
         asked, matches = runner.workspace.totals(judge.answers, asked="count(*)", matches="count_if(is_yes)")
         yeses = matches + judge.taken_back
-        summary = f"The model was asked about {asked:,} of {counted(candidates, 'candidate pair')}"
-        summary += f", and said yes to {yeses:,} of them ({yeses / max(1, asked):.0%})."
+        summary = (
+            f"The search gave {counted(candidates, 'candidate')}. The model was asked about {counted(asked, 'pair')}."
+        )
+        summary += f" It said yes to {yeses:,} of them ({yeses / max(1, asked):.0%})."
         if judge.taken_back:
             summary += f" It took back {judge.taken_back:,} when it was asked in other words."
         if self.recall and has_promise:
             summary += (
                 f" With confidence {self.confidence:g}, at least {100 * self.recall:g}% of the candidates that the "
-                "model would accept were found."
+                "model would accept, and would not take back, were found."
             )
         logger.info("%s", summary)

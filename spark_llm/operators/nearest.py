@@ -6,6 +6,7 @@ from contextlib import ExitStack, nullcontext
 from typing import Any
 
 from pyspark.sql import DataFrame
+from pyspark.sql import functions as F
 
 from spark_llm.cluster import jobs
 from spark_llm.cluster.executors import read_layout
@@ -49,21 +50,29 @@ def nearest(
         workspace = Workspace(spark, held)
         workspace.elsewhere = nullcontext  # where a platform keeps no copies, the result is lazy
         sides = read_sides(workspace, tables, k, max(1, read_layout(spark, workspace.cluster).slots))
-        found = _with_rows(Search(workspace, *sides).nearest(k), *sides, k)
+        return _with_rows(workspace, Search(workspace, *sides).nearest(k), *sides, k)
+
+
+def _with_rows(workspace: Workspace, hits: DataFrame, left: Side, right: Side, k: int) -> DataFrame:
+    """Equal right rows take a rank each.
+
+    The rows and the ranks are stored apart, and joined when they are read. Each row would otherwise be stored `k`
+    times, with its vector, though few readers want that column.
+    """
+
+    def stored(frame: DataFrame) -> DataFrame:
         with workspace.planning():
-            result = executor_copies.detached_if_possible(found, workspace.paid_for)
-        workspace.count(result)
-        for side in sides:
-            side.check_unchanged()
-    return result
+            copy = executor_copies.detached_if_possible(frame, workspace.paid_for)
+        workspace.count(copy)
+        return copy
 
-
-def _with_rows(hits: DataFrame, left: Side, right: Side, k: int) -> DataFrame:
-    """Equal right rows take a rank each."""
     copy = f"row_number() over (partition by item order by {right.row_hash}) as copy"
-    copies = right.rows.where("item is not null").selectExpr("item as found", "row as right", copy)
-    hits = hits.join(copies.where(f"copy <= {k}").hint("merge"), "found")
-    rank = "row_number() over (partition by query order by rank, copy) as rank"
-    hits = hits.selectExpr("query", "right", "similarity", rank).where(f"rank <= {k}")
-    rows = left.rows.selectExpr("item as query", "row as left")
-    return rows.join(hits.hint("merge"), "query").select("left", "right", "similarity", "rank")
+    right_rows = right.rows.where("item is not null").selectExpr("item as found", copy, "row as right")
+    right_rows = stored(right_rows.where(f"copy <= {k}"))
+    left_rows = stored(left.rows.selectExpr("item as query", "row as left"))
+    ranked = hits.join(right_rows.select("found", "copy").hint("merge"), "found")
+    ranked = ranked.withColumn("rank", F.expr("row_number() over (partition by query order by rank, copy)"))
+    ranked = stored(ranked.where(f"rank <= {k}"))
+    for side in (left, right):
+        side.check_unchanged()
+    return ranked.join(right_rows, ["found", "copy"]).join(left_rows, "query").select(*SIDES, "similarity", "rank")

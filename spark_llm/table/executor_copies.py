@@ -77,7 +77,7 @@ def without_lineage(
         finally:
             unpersist_quietly(rdd)
         return
-    copy = frame if frame.sparkSession.version.startswith("3.") else detached_if_possible(frame, level)
+    copy = detached_if_possible(frame, level)
     with instead(frame) if copy is frame else nullcontext(copy) as usable:
         yield usable
 

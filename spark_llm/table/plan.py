@@ -234,9 +234,12 @@ def with_blocks(requests: DataFrame) -> DataFrame:
 
 def in_prefix_order(requests: DataFrame, tasks: int) -> DataFrame:
     """Ranges of equal size, so that one huge group, or a prefix common to all, is split like any other."""
-    order = ["blocks", *IDENTITY, "part"]
+    # A first field that ends within the first block is a shared prefix too, which the blocks' hashes do not show.
+    first_block = f"string(substr(binary(left(request, {BLOCK_BYTES})), 1, {BLOCK_BYTES}))"
+    requests = requests.withColumn("lead", F.expr(f"""hash(substring_index({first_block}, ',"v1":', 1))"""))
+    order = ["lead", "blocks", *IDENTITY, "part"]
     ranged = requests.select(*order, "request").repartitionByRange(tasks, *order)
-    return ranged.sortWithinPartitions(*order).drop("blocks")
+    return ranged.sortWithinPartitions(*order).drop("lead", "blocks")
 
 
 def union(frames: Sequence[DataFrame]) -> DataFrame:

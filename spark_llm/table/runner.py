@@ -38,6 +38,7 @@ _MISSING = (
     "Answers that this call committed cannot be read back from the checkpoint. Check that every node sees the same "
     "folder and that nothing deletes from it, then make the same call again."
 )
+_COPY_IS_LOST = "CHECKPOINT_RDD_BLOCK_ID_NOT_FOUND"
 _TRIES_AT_THE_RESULT = 4
 _BYTES_A_ROW = 300
 # Spark Connect takes a plan of fewer than 50 steps, the user's included, so no plan may deepen with each part.
@@ -124,6 +125,11 @@ class Runner:
         self._held.__exit__(None if error is None else type(error), error, None)
         if ours := unwrap(error):
             raise ours from None
+        if error and _COPY_IS_LOST in str(error):
+            raise SparkLLMError(
+                "The executors that held this call's answers were lost. Make the call again with checkpoint=, which "
+                "keeps them outside the cluster."
+            ) from error
 
     def _open(self) -> None:
         self._held.enter_context(jobs.cancelled_on_error(self._spark))
@@ -308,7 +314,7 @@ class Runner:
                 found = self.workspace.totals(secured, **aggregates)
                 break
             except Exception as error:
-                if "CHECKPOINT_RDD_BLOCK_ID_NOT_FOUND" not in str(error) or tries == _TRIES_AT_THE_RESULT:
+                if _COPY_IS_LOST not in str(error) or tries == _TRIES_AT_THE_RESULT:
                     raise
         return secured, found
 

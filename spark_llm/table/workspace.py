@@ -52,6 +52,13 @@ class Workspace:
             usual = str(self.spark.conf.get(_PARTITIONS))  # Databricks has "auto"
             self._partitions = min(slots, int(usual) if usual.isdigit() else 200)
 
+    def expect_many_rounds(self) -> None:
+        if is_connect(self.spark) and self.spark.version.startswith("3.") and self.elsewhere is _no_place:
+            raise ConfigError(
+                "On Spark Connect before Spark 4, this call needs a folder for its work. Pass checkpoint=."
+            )
+        self.has_many_rounds = True
+
     def keep_input(self, df: DataFrame) -> DataFrame:
         """A copy of the user's own query, which is planned under the user's own settings."""
         return self._held.enter_context(executor_copies.kept(df, instead=self.elsewhere))

@@ -1,5 +1,6 @@
 """`join` and `deduplicate`, against a simulated model that knows which texts describe one thing."""
 
+import itertools
 import json
 import random
 from collections import defaultdict
@@ -67,6 +68,8 @@ def test_a_left_join_judges_equal_texts_once_and_keeps_every_left_row(spark, url
     matched = [(0, 0), (0, 1), (0, 2), (1, 0), (1, 1), (1, 2), (2, 3)]
     assert pairs(joined) == [*matched, (3, None), (4, None), (5, None)]
     assert pairs(joined.where("p > 0.5")) == matched
+    asked = [body["messages"][0]["content"].split("\n")[0] for body in control(urls[0])["recent"]]
+    assert [len(list(run)) for _, run in itertools.groupby(asked)] == [3, 3, 3], "a left row's pairs come together"
     assert sent(urls[0]) == llm.stats().rows == 3 * 3
 
 
@@ -79,13 +82,15 @@ def test_an_empty_side(spark, urls):
 
 def test_recall_spares_calls_drops_false_yeses_and_resumes_with_the_same_samples(spark, urls, tmp_path, caplog):
     llm, left = endpoint(urls[1]), frame(spark, [f"{name} new" for name in NAMES])
-    right, options = frame(spark, [f"{name} sale" for name in NAMES[:250]]), {"recall": 0.9, "checkpoint": tmp_path}
-    found = pairs(llm.join(left, right, SAME, candidates=10, **options))
+    left, question = left.selectExpr("*", "string(null) as note"), SAME + "{left.note}"
+    right = frame(spark, [f"{name} sale" for name in NAMES[:250]])
+    options = {"recall": 0.9, "candidates": 10, "null_as": "", "checkpoint": tmp_path}
+    found = pairs(llm.join(left, right, question, **options))
     assert sum(own == other for own, other in found) >= max(0.9 * 250, 0.98 * len(found))
     assert sent(urls[1]) == llm.stats().rows - llm.stats().reused_rows < 0.5 * 10 * len(NAMES)
     assert "It took back" in caplog.text
     assert "at least 90% of the candidates" in caplog.text
-    assert pairs(llm.join(left.repartition(3), right, SAME, candidates=10, max_requests=0, **options)) == found
+    assert pairs(llm.join(left.repartition(3), right, question, max_requests=0, **options)) == found
 
 
 def test_the_audit_finds_matches_that_the_classifier_cannot_see(spark, tmp_path):
@@ -117,8 +122,8 @@ def test_a_model_that_says_yes_to_everything_is_not_sent_further(spark, urls, ca
     df = frame(spark, NAMES[:100])
     assert endpoint(urls[0]).join(df, df, SAME, candidates=4, threshold=0).count() == 400
     assert sent(urls[0]) <= 420
-    assert "said yes to 400 of them (100%)" in caplog.text
-    assert "yes to 100% of pairs that were drawn at random" in caplog.text
+    assert "It said yes to 400 of them (100%)" in caplog.text
+    assert "yes to 100% of random pairs" in caplog.text
 
 
 @pytest.mark.core
@@ -142,6 +147,12 @@ def test_groups_hold_when_some_answers_are_wrong(spark, urls):
     assert [group for group in found if len({THINGS[texts[id]][0] for id in group}) > 1] == []
     assert sum(len(group) == 3 for group in found) >= 50
     assert max(map(len, found)) >= 28
+
+
+def test_a_table_without_duplicates_gets_no_group_from_the_models_mistakes(spark, urls, caplog):
+    found = groups(endpoint(urls[1]).deduplicate(frame(spark, [f"{name} new" for name in NAMES[:40]]), SAME))
+    assert len(found) == 40
+    assert "It took back" in caplog.text
 
 
 def test_an_estimate_prices_the_candidates(spark, urls):

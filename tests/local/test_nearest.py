@@ -46,13 +46,27 @@ def test_by_vectors_in_several_shards_and_blocks_it_finds_what_a_cross_join_woul
     assert row.similarity == pytest.approx(unit[7] @ unit[row.right.id], abs=1e-5)
 
 
-def test_an_empty_side_gives_no_rows(spark):
-    df = spark.createDataFrame([(1, "a")], "id int, text string")
-    assert nearest(df, df.limit(0), k=1, text="text").count() == 0
+def test_a_large_table_is_searched_roughly_and_the_log_says_how_well(spark, monkeypatch, caplog):
+    monkeypatch.setattr(search, "EXACT_ROWS", 100)
+    df = spark.range(900).selectExpr("id", "md5(string(id)) as text")
+    assert (
+        nearest(df.withColumn("text", df.text.substr(3, 20)), df, k=1, text="text").where("left.id = right.id").count()
+        == 900
+    )
+    assert "The search was approximate. In samples it found the nearest row for 100%" in caplog.text
 
 
+def test_a_text_that_is_no_number_equals_none(spark, caplog):
+    df = spark.createDataFrame([(1, "N/A")], "id int, text string")
+    assert nearest(df, df, k=1, text="text", on=[("id", "text")]).count() == 0
+    assert "No left row has the same values" in caplog.text
+
+
+@pytest.mark.core
 def test_a_mistake_is_named(spark):
-    df = spark.createDataFrame([("a", [1.0], [1.0, 2.0])], "text string, v array<double>, w array<double>")
+    df = spark.createDataFrame(
+        [("a", [1.0], [1.0, 2.0]), ("b", None, None)], "text string, v array<double>, w array<double>"
+    )
     for arguments, message in (
         ({"k": 0, "text": "text"}, "k must be a whole number from 1 to 1,000"),
         ({"k": 1}, "either text="),
@@ -60,7 +74,8 @@ def test_a_mistake_is_named(spark):
         ({"k": 1, "text": ("text", "txet")}, r"text \(right\) reads 'txet'.*Did you mean 'text'"),
         ({"k": 1, "features": "text"}, "array of numbers"),
         ({"k": 1, "features": ("v", "w")}, "vectors of 1 numbers and of 2"),
-        ({"k": 1, "text": "text", "on": ("text", "v")}, "on cannot compare"),
+        ({"k": 1, "text": "text", "on": ("text", "v")}, "ambiguous"),
+        ({"k": 1, "text": "text", "on": [("text", "v")]}, "on cannot compare"),
     ):
         with pytest.raises(ConfigError, match=message):
             nearest(df, df, **arguments)

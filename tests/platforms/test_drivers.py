@@ -129,7 +129,7 @@ def test_spark_connect(tmp_path):
         f"""
         import pytest
         from pyspark.sql.functions import col
-        from spark_llm import ConfigError, Endpoint, InferenceError
+        from spark_llm import ConfigError, Endpoint, InferenceError, nearest
 
         builder = SparkSession.builder.remote(TWO_EXECUTORS).config("spark.connect.grpc.binding.address", "127.0.0.1")
         for key, value in BASE_CONF.items():
@@ -148,6 +148,8 @@ def test_spark_connect(tmp_path):
             assert summary.first().summary.startswith("row 0")
             labelled = llm.classify(numbered(spark, 400, 2), "{{prompt}}", ["a", "b"], agreement=0.6)
             assert labelled.where("label is not null").count() == 400
+            merged = llm.deduplicate(df.where("id < 4"), "{{left.prompt}} {{right.prompt}}?", threshold=0)
+            assert merged.groupBy("group").count().first()["count"] == 4
             many = {{f"q{{n}}": llm.udf(f"{{n}} {{{{prompt}}}}") for n in range(18)}}
             wide = llm.with_columns(df.where("id = 0"), many)
             assert wide.first()[2:] == tuple(f"{{n}} row 0" for n in range(18))
@@ -175,6 +177,7 @@ def test_spark_connect(tmp_path):
             with pytest.raises(ConfigError, match="Pass checkpoint="):
                 llm.generate(df, "{{prompt}}")
             assert of(llm.generate(df, "{{prompt}}", checkpoint={str(tmp_path / "serverless")!r})) == rows
+            assert nearest(df, df, k=1, text="prompt").where("left.id = right.id").count() == 40
         # The program must end by itself, with results in hand and no spark.stop().
         """
     )

@@ -16,7 +16,7 @@ from spark_llm.table.matching.search import Search
 from spark_llm.table.workspace import Workspace
 
 _LEAST_ROOM = 2_000
-# Of a list's last quarter. Fewer matches there are what a model's mistakes would give.
+# Of a list's last quarter. In a long list, a model's mistakes alone would give one match there.
 _SHARE_AT_THE_END = 0.2
 _LATE_SHARE = 0.03
 _LEAST_LATE_ROWS = 3
@@ -35,18 +35,17 @@ class Candidates:
         self.count = workspace.count(self.pairs)
 
     def look_further(self, judge: Judge, *, confirms: bool) -> None:
-        """Doubles the lists of the rows in doubt, and asks about all that this adds: at most as many pairs again."""
-        room = max(self.count, _LEAST_ROOM)
+        """Doubles the lists of the rows in doubt, and asks about all that this adds: at most what was asked before."""
+        room = max(self._workspace.count(judge.answers), _LEAST_ROOM)
         while self._depth > 1 and (rows := self._workspace.count(in_doubt := self._in_doubt(judge))):
             depth, cost = 2 * self._depth, rows * self._depth
             try:
                 if cost >= _WORTH_A_CHECK and (share := judge.share_of_yes(self._unrelated(in_doubt))) > 0.5:
-                    logger.warning(
-                        "The model says yes to %.0f%% of pairs that were drawn at random, so no further candidates "
-                        "were tried. Pass 30 labelled pairs as calibrate=, give examples=, or use a larger model.",
-                        100 * share,
+                    return self._report_doubt(
+                        rows,
+                        f"They were not looked for, since the model says yes to {share:.0%} of random pairs. If that "
+                        "is wrong, pass 30 labelled pairs as calibrate=, give examples=, or use a larger model.",
                     )
-                    return
                 if cost > room or depth > limits.NEIGHBOURS:
                     return self._report_doubt(rows, "Raise candidates=, or pass features= a column of embeddings.")
                 logger.info("Looking at %d candidates for %s.", depth, counted(rows, "row"))

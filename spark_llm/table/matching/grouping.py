@@ -10,6 +10,7 @@ from __future__ import annotations
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
+from spark_llm.log import logger
 from spark_llm.table.matching.judge import PAIR, Judge, items_of
 from spark_llm.table.workspace import Workspace
 
@@ -28,6 +29,12 @@ def groups(workspace: Workspace, judge: Judge) -> DataFrame:
             judge.ask(_other_pairs(links.where(_IS_OPEN), members, judge))
             links = workspace.keep(_links(members, judge.answers))
         if not workspace.count(approved := links.where(_IS_APPROVED)):
+            found = workspace.totals(
+                members, groups="count_if(item = group and size > 1)", most="coalesce(max(size), 1)"
+            )
+            logger.info(
+                "Groups of several distinct texts: %s. The largest has %s.", f"{found.groups:,}", f"{found.most:,}"
+            )
             return members.select("item", "group")
         moved = members.join(_moves(approved).hint("merge"), "group", "left")
         moved = moved.selectExpr("item", "coalesce(target, group) as group")
@@ -41,7 +48,10 @@ def _with_little_support(matches: DataFrame) -> DataFrame:
 
 
 def _links(members: DataFrame, answers: DataFrame) -> DataFrame:
-    """Each link's two groups as `low` and `high`, its `yeses` and `noes`, and the votes that are `lacking`."""
+    """Each link's two groups as `low` and `high`, its `yeses` and `noes`, and the votes that are `lacking`.
+
+    Here a group is a struct of its `size` and its `group`, so that the larger one compares as the higher.
+    """
     for key in PAIR:
         answers = answers.join(
             members.selectExpr(f"item as {key}", f"struct(size, group) as of_{key}").hint("merge"), key

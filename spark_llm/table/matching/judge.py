@@ -18,7 +18,8 @@ from spark_llm.table.outcome import Outcome
 from spark_llm.table.runner import Runner
 
 PAIR = ["left_item", "right_item"]
-# These follow the question, so the prefix cache holds the rest. They are in checkpoints' keys.
+# These follow the question, so the prefix cache holds the rest. A small model leans towards yes under each, which is
+# the safe side: its first answer then stands. They are in checkpoints' keys.
 _REWORDINGS = ("\n\nAnswer Yes or No.", "\n\nYes or no?", "\n\nReply with Yes or No.")
 _CLEAREST = 8
 
@@ -58,6 +59,10 @@ class Judge:
         pairs = runner.workspace.spark.range(0).selectExpr("id as left_item", "id as right_item", "0d as similarity")
         nothing = {"answer": columns.empty_details(recipe), "is_yes": F.lit(False), "is_doubtful": F.lit(False)}
         self.answers = pairs.withColumns(nothing)
+
+    @property
+    def refuses_nulls(self) -> bool:
+        return "null_as" not in self._recipe.options
 
     @property
     def matches(self) -> DataFrame:
@@ -102,11 +107,12 @@ class Judge:
         return Outcome.of(own, self._recipe.options), Outcome.of(of_all, {}).counts
 
     def _rewordings_work(self) -> bool:
-        """A wording can turn a small model against every pair, which shows on the clearest ones."""
+        """A wording can turn a small model against every pair, which shows on the most similar ones."""
         if self._trusts_rewordings is None:
-            clearest = self.matches.orderBy(F.desc("similarity"), *PAIR).limit(_CLEAREST).select(*PAIR)
-            found = self._workspace.totals(self._verdicts(clearest), standing="avg(int(stands))")
-            self._trusts_rewordings = found.standing >= 0.5
+            clearest = self.answers.orderBy(F.desc("similarity"), *PAIR).limit(_CLEAREST).where("is_yes").select(*PAIR)
+            verdicts = self._verdicts(clearest)
+            stand, fall = self._workspace.totals(verdicts, stand="count_if(stands)", fall="count_if(not stands)")
+            self._trusts_rewordings = fall <= max(1, stand)
             if not self._trusts_rewordings:
                 logger.info("Asked in other words, the model takes back its clearest matches. So its first yes counts.")
         return self._trusts_rewordings

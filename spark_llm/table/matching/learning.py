@@ -9,13 +9,13 @@ from __future__ import annotations
 import math
 from functools import partial
 
-from pyspark.sql import DataFrame, Row
+from pyspark.sql import Column, DataFrame, Row
 from pyspark.sql import functions as F
 
 from spark_llm.matching import audit
 from spark_llm.matching.letters import KINDS
 from spark_llm.matching.pair_classifier import PairClassifier
-from spark_llm.table import session_settings
+from spark_llm.table import columns, session_settings
 from spark_llm.table.matching.judge import PAIR, Judge, items_of
 from spark_llm.table.matching.search import Search
 from spark_llm.table.worker import search_cells
@@ -41,7 +41,8 @@ class Learning:
     def find_matches(self, recall: float, confidence: float) -> None:
         judge = self._judge
         # A pair with a null field fails at no cost, and must not pass for one that the classifier has ruled out.
-        found = self._learn_from(self._scored().where(F.col("is_seed") | ~F.col("is_whole")), doubt="rank > 1")
+        first = "is_seed or not is_whole" if judge.refuses_nulls else "is_seed"
+        found = self._learn_from(self._scored().where(first), doubt="rank > 1")
         for _ in range(_ROUNDS):
             place = "row_number() over (partition by query order by score desc, left_item, right_item) as place"
             likely = self._scored().where(f"score > {_WORTH_ASKING}").selectExpr("*", place)
@@ -55,19 +56,14 @@ class Learning:
         """It keeps the promise twice over: for pairs of rows, and for pairs of items.
 
         An item with a million rows would otherwise excuse the loss of every other match, or count as little as they.
+        For the same reason, the matches between equal texts, which fill a self-join, excuse no loss.
         """
         judge, workspace = self._judge, self._workspace
-        matches = judge.matches.select(*PAIR).join(self._pairs.hint("merge"), PAIR)
+        matches = judge.matches.where("similarity < 0.99999").select(*PAIR).join(self._pairs.hint("merge"), PAIR)
         found = workspace.totals(matches, of_items="count(*)", of_rows="coalesce(sum(weight), 0)")
         of_items, of_rows = (audit.share_to_ask(count, recall, confidence) for count in found)
-        # The chances that none, and that just one, of a pair's pairs of rows is drawn.
-        none, one = f"pow({1 - of_rows!r}d, weight)", f"weight * {of_rows!r}d * pow({1 - of_rows!r}d, weight - 1)"
-        place = _PLACE.format("audit")
-        draws = {
-            "item_draws": f"int({place} < {of_items!r}d)",
-            "row_draws": f"int({place} < 1 - {none}) + int({place} < 1 - {none} - {one})",
-        }
-        frozen = workspace.keep(self._scored().withColumns({name: F.expr(draw) for name, draw in draws.items()}))
+        draws = {"item_draws": _draws(of_items, F.lit(1)), "row_draws": _draws(of_rows, F.col("weight"))}
+        frozen = workspace.keep(self._scored().withColumns(draws))
         self._ask(frozen.where("item_draws + row_draws > 0"))
         judge.confirm()
         drawn, lowest = frozen.join(judge.matches.select(*PAIR).hint("merge"), PAIR), math.inf
@@ -104,6 +100,13 @@ class Learning:
         return pairs.withColumn("score", F.expr(score))
 
 
+def _draws(share: float, copies: Column) -> Column:
+    """How many of a pair's copies the audit draws, each with the chance `share`. Two stands for two or more."""
+    place = F.expr(_PLACE.format("audit"))
+    none, one = F.pow(1 - share, copies), copies * share * F.pow(1 - share, copies - 1)
+    return F.when(place >= 1 - none, 0).when((copies == 1) | (place >= 1 - none - one), 1).otherwise(2)
+
+
 def _with_inputs(workspace: Workspace, search: Search, candidates: DataFrame) -> DataFrame:
     """Adds the classifier's `inputs`: the rank, each measure of likeness, and its gap to each item's best."""
     pairs = candidates
@@ -114,9 +117,9 @@ def _with_inputs(workspace: Workspace, search: Search, candidates: DataFrame) ->
         *candidates.columns,
         "rows_left_item * rows_right_item as weight",
         "is_whole_left_item and is_whole_right_item as is_whole",
-        *(f"text_{key}" for key in PAIR),
+        *(f"text_{key} as {name}" for key, name in zip(PAIR, search_cells.TEXTS, strict=True)),
     )
-    schema = ", ".join([*(f"{name} {kind}" for name, kind in pairs.dtypes[:-2]), *(f"{kind} float" for kind in KINDS)])
+    schema = columns.ddl({**dict(pairs.drop(*search_cells.TEXTS).dtypes), **dict.fromkeys(KINDS, "float")})
     measure = partial(search_cells.cosines, search.weights)
     with session_settings.tuned(workspace.spark, search.small_batches):
         pairs = workspace.keep(pairs.mapInArrow(measure, schema))

@@ -20,6 +20,8 @@ from spark_llm.table.matching.sides import Side
 from spark_llm.table.worker import search_cells
 from spark_llm.table.workspace import Workspace
 
+EXACT_ROWS = 20_000
+"""A scope with up to this many right items is searched exactly."""
 SHARD_BYTES = 400_000_000
 # A text has a feature for each letter, and two more for each of the first 100. Each is held twice, in 8 bytes.
 _BYTES_OF_TEXT = "16 * (length(text) + 2 * least(length(text), 100))"
@@ -38,20 +40,20 @@ class Search:
 
     def nearest(self, k: int, queries: DataFrame | None = None) -> DataFrame:
         """A kept frame of `query`, `found`, `similarity` and `rank`, for all left items or for those of `queries`."""
-        workspace, is_one_table = self._workspace, self.left is self.right
+        workspace = self._workspace
         left = self.left.items if queries is None else self.left.items.join(queries, "item", "left_semi")
-        hits_of_cells = partial(search_cells.hits_of_cells, None if self.left.has_vectors else self.weights)
+        wanted = k + 1 if self.left is self.right else k  # one of them is the item itself
+        hits_of_cells = partial(search_cells.hits_of_cells, None if self.left.has_vectors else self.weights, wanted)
         cells = self._in_cells(left)
         with session_settings.tuned(workspace.spark, self.small_batches):
-            hits = workspace.keep(cells.mapInArrow(partial(hits_of_cells, k + is_one_table), search_cells.SCHEMA))
+            hits = workspace.keep(cells.mapInArrow(hits_of_cells, search_cells.SCHEMA))
             shares = {name: f"avg(coalesce({name}, 1))" for name in ("of_nearest", "of_all")}
             found = workspace.totals(hits, approximate="count(of_nearest)", **shares)
         if queries is None and found.approximate:
-            logger.info(
-                "The search was approximate. In samples it found the nearest row for %.0f%% of the rows, and %.0f%% "
-                "of all their neighbours.",
-                *(100 * found.of_nearest, 100 * found.of_all),
+            sampled = (
+                f"the nearest row for {found.of_nearest:.0%} of the rows, and {found.of_all:.0%} of all neighbours"
             )
+            logger.info("The search was approximate. In samples it found %s.", sampled)
         elif queries is None:
             logger.info("The search was exact.")
         merged = "sort_array(flatten(collect_list(arrays_zip(similarity, found))), false) as hits"
@@ -71,8 +73,8 @@ class Search:
         one_in = max(1, math.ceil(sum(side.distinct for side in sides) / _TEXTS_FOR_WEIGHTS))
         sample = texts.where(f"pmod(xxhash64(item), {one_in}) = 0").repartition(1)
         with session_settings.tuned(self._workspace.spark, self.small_batches):
-            (found,) = self._workspace.collect(sample.mapInArrow(search_cells.learnt_weights, "weights binary"))
-        return Weights.from_bytes(found.weights)
+            found = self._workspace.collect(sample.mapInArrow(search_cells.learnt_weights, "weights binary"))
+        return Weights.from_bytes(found[0].weights) if found else Weights.learnt([])
 
     @property
     def small_batches(self) -> dict[str, str]:
@@ -101,12 +103,16 @@ class Search:
         count, cells, searches = workspace.totals(
             scopes, count="count(*)", cells="sum(blocks * shards)", searches="sum(queries * shards)"
         )
+        if not count and self.left.distinct and self.right.distinct:
+            logger.warning("No left row has the same values in the columns of on= as any right row.")
         of_query = "transform(sequence(0, shards - 1), shard -> pmod(xxhash64(item), blocks) * shards + shard)"
         of_indexed = "transform(sequence(0, blocks - 1), block -> block * shards + pmod(xxhash64(item), shards))"
         placed = items.join(scopes.hint("broadcast" if count <= _SCOPES_TO_BROADCAST else "merge"), "scope")
-        placed = placed.selectExpr(
-            "scope_id", f"explode(if(is_query, {of_query}, {of_indexed})) as cell", "is_query", "item", "value"
+        cell, is_exact = (
+            f"explode(if(is_query, {of_query}, {of_indexed})) as cell",
+            f"indexed <= {EXACT_ROWS} as is_exact",
         )
+        placed = placed.selectExpr("scope_id", cell, is_exact, "is_query", "item", "value")
         # Spark drops the ranges that would be empty, so twice as many give each large cell a task of its own.
         tasks = min(2 * (cells or 1) - 1, 1 + 2 * (searches or 0) // _LEAST_BLOCK_ROWS, _MOST_TASKS)
         return placed.repartitionByRange(tasks, "scope_id", "cell").sortWithinPartitions(*search_cells.ORDER)

@@ -50,20 +50,20 @@ class Side:
             searched=f"count_if({self._is_searched})",
             partly_null="count_if(item is not null and not is_whole)",
             text_bytes="coalesce(sum(octet_length(text)), 0)",
-            widths="array(min(size(vector)), max(size(vector)))" if self.has_vectors else "array()",
+            widths="array(min(array_size(vector)), max(array_size(vector)))" if self.has_vectors else "array()",
         )
         self._seen = Checksum(found.rows, found.hashes or 0)
         self.count: int = found.searched
         """Of the rows that are searched."""
         self.partly_null: int = found.partly_null
-        self.widths: set[int] = {width for width in found.widths if width is not None and width > 0}
+        self.widths: set[int] = {width for width in found.widths if width is not None}
         self.mean_bytes: float = found.text_bytes / max(1, found.rows) + 4 * max(self.widths, default=0)
         if left_out := found.rows - found.searched:
             lacks = ["text"] if compared.fields else []
             lacks += ["usable vector"] if self.has_vectors else []
             lacks += ["value in a column of on="] if compared.on else []
             logger.warning(
-                "%s has %s with no %s. Nothing is found for such a row.",
+                "%s has %s with no %s. The search leaves such rows out.",
                 self.name,
                 counted(left_out, "row"),
                 " or no ".join(lacks),
@@ -115,8 +115,9 @@ def _with_items(compared: Compared) -> DataFrame:
     rows = compared.df.select(*(column.alias(name) for name, column in columns.items()))
     if compared.vector is not None:
         # array_contains gives null for an array that has a null.
-        is_usable = "not array_contains(vector, float('NaN')) and greatest(array_max(vector), -array_min(vector))"
-        rows = rows.withColumn("vector", F.expr(f"if({is_usable} between 1e-30 and 1e30, vector, null)"))
+        has_only_numbers = "not array_contains(vector, float('NaN'))"
+        has_a_length = "greatest(array_max(vector), -array_min(vector)) between 1e-30 and 1e30"
+        rows = rows.withColumn("vector", F.expr(f"if({has_only_numbers} and {has_a_length}, vector, null)"))
     has_content = F.col("text").rlike(r"(?U)\S") if fields else F.col("vector").isNotNull()
     content = [_hash_of(rows, f"fields.f{at}") for at in range(len(fields))] or [F.col("vector")]
     # Among ten million items, two share these 64 bits in one call of 400,000.

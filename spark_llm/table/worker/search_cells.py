@@ -14,22 +14,23 @@ from spark_llm.matching.indexes import NONE, Hits, Index, TextIndex, VectorIndex
 from spark_llm.matching.letters import KINDS, Array, Weights, products
 from spark_llm.matching.searching import Accuracy, search
 
-ORDER = ("scope_id", "cell", "is_query", "item")
+ORDER = ("scope_id", "cell", "is_exact", "is_query", "item")
 SCHEMA = "query long, found array<long>, similarity array<float>, of_nearest double, of_all double"
+TEXTS = ("left_text", "right_text")
 _ROWS_AT_ONCE = 500
 
 
 def hits_of_cells(weights: Weights | None, k: int, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     """From rows in ORDER, each with a `value`. That is a text if there are `weights`, and else a vector."""
     indexed_cell = None
-    for (*cell, is_query), runs in itertools.groupby(_runs(batches), lambda run: run[0]):
+    for (*cell, is_exact, is_query), runs in itertools.groupby(_runs(batches), lambda run: run[0]):
         items: deque[Array] = deque()
         values = _values(_in_even_tables(batch for _, batch in runs), items)
         if not is_query:
             index: Index = TextIndex(values, weights) if weights else VectorIndex(values)
             indexed_cell, indexed_items = cell, np.concatenate(items)
         elif cell == indexed_cell:
-            for hits, accuracy in search(index, values, k):
+            for hits, accuracy in search(index, values, k, is_exact=bool(is_exact)):
                 yield _as_batch(items.popleft(), hits, indexed_items, accuracy)
 
 
@@ -39,13 +40,14 @@ def learnt_weights(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch
 
 
 def cosines(weights: Weights, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    """Replaces the last two columns, which are texts, by their cosine for each of KINDS."""
+    """Replaces the columns TEXTS by their cosine for each of KINDS."""
     for batch in batches:
-        kept = batch.schema.names[:-2]
-        both = pa.concat_arrays(batch.columns[-2:]).dictionary_encode()
+        both = pa.concat_arrays([batch[name] for name in TEXTS]).dictionary_encode()
         first, second = np.split(both.indices.to_numpy(), 2)
-        found = [products(rows[first], rows[second]) for rows in weights.vectors(texts_of(both.dictionary), KINDS)]
-        yield pa.RecordBatch.from_arrays([*batch.columns[:-2], *map(pa.array, found)], [*kept, *KINDS])
+        columns = {name: batch[name] for name in batch.schema.names if name not in TEXTS}
+        for kind, rows in zip(KINDS, weights.vectors(texts_of(both.dictionary), KINDS), strict=True):
+            columns[kind] = pa.array(products(rows[first], rows[second]), pa.float32())
+        yield pa.RecordBatch.from_pydict(columns)
 
 
 def texts_of(column: Any) -> list[str]:
@@ -56,7 +58,7 @@ def texts_of(column: Any) -> list[str]:
 def _runs(batches: Iterable[pa.RecordBatch]) -> Iterator[tuple[tuple[int, ...], pa.RecordBatch]]:
     """Slices that each belong to one side of one cell."""
     for batch in filter(len, batches):
-        keys = np.stack([batch[name].to_numpy(zero_copy_only=False) for name in ORDER[:3]], axis=1)
+        keys = np.stack([batch[name].to_numpy(zero_copy_only=False) for name in ORDER[:-1]], axis=1)
         starts = [0, *(1 + np.flatnonzero((keys[1:] != keys[:-1]).any(axis=1))), len(keys)]
         for start, end in itertools.pairwise(starts):
             yield tuple(keys[start]), batch.slice(start, end - start)

@@ -17,7 +17,7 @@ def text_index(texts):
 
 
 def best(texts, query, k=1):
-    ((hits, _),) = searching.search(text_index(texts), [[query]], k)
+    ((hits, _),) = searching.search(text_index(texts), [[query]], k, is_exact=True)
     return [texts[at] for at in hits.positions[0]], hits.similarities[0]
 
 
@@ -50,15 +50,14 @@ def test_a_list_is_filled_up_with_rows_that_share_nothing():
 def found_share(index, queries, size=200):
     """Of the exact nearest, and the accuracy that the search reports."""
     batches = [queries[start : start + size] for start in range(0, len(queries), size)]
-    results = list(searching.search(index, batches, 5))[1:]
+    results = list(searching.search(index, batches, 5, is_exact=False))[1:]
     found = np.concatenate([hits.similarities for hits, _ in results])
     truth = index.exact(index.encoded(queries[size:]), 5).similarities
     assert (found <= truth + 1e-5).all(), "a similarity must be the true one"
     return np.mean(found[:, 0] >= truth[:, 0] - 1e-5), results[-1][1]
 
 
-def test_a_large_index_of_texts_is_searched_roughly_and_finds_the_nearest(monkeypatch):
-    monkeypatch.setattr(searching, "EXACT_ROWS", 1000)
+def test_a_large_index_of_texts_is_searched_roughly_and_finds_the_nearest():
     rng = random.Random(0)
     words = ["".join(rng.choices("etaoinshr", k=6)) for _ in range(500)]
     texts = [" ".join(rng.choices(words, k=10)) for _ in range(4000)]
@@ -68,8 +67,7 @@ def test_a_large_index_of_texts_is_searched_roughly_and_finds_the_nearest(monkey
 
 
 @pytest.mark.core
-def test_a_search_of_vectors_tries_harder_where_they_have_no_close_neighbours(monkeypatch):
-    monkeypatch.setattr(searching, "EXACT_ROWS", 1000)
+def test_a_search_of_vectors_tries_harder_where_they_have_no_close_neighbours():
     vectors, noise = np.split(np.random.default_rng(0).standard_normal((5000, 60), np.float32), [4000])
     index = VectorIndex([vectors])
     near_share, near = found_share(index, vectors[:1000] + 0.1 * noise)
@@ -86,6 +84,7 @@ def test_a_task_keeps_its_cells_apart_however_its_rows_are_cut():
     rows += [(2, 0, False, 20, b"pear"), (2, 0, False, 21, b"\xff plum")]
     rows += [(2, 0, True, 100 + number, b"plums") for number in range(700)]
     table = pa.table(list(zip(*rows, strict=True)), ["scope_id", "cell", "is_query", "item", "value"])
+    table = table.append_column("is_exact", pa.array([True] * len(rows)))
     for size in (1, 3, 1000):
         found = pa.Table.from_batches(hits_of_cells(Weights.learnt([["a"]]), 1, table.to_batches(size))).to_pydict()
         assert found["query"] == [1, *range(100, 800)]

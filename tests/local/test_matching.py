@@ -56,7 +56,6 @@ def groups(done):
     return sorted(map(sorted, found.values()))
 
 
-@pytest.mark.core
 def test_a_left_join_judges_equal_texts_once_and_keeps_every_left_row(spark, urls):
     llm, new, sale, used = endpoint(urls[0]), *(f"{NAMES[0]} {shop}" for shop in ("new", "sale", "used"))
     left, right = (
@@ -140,6 +139,7 @@ def test_identical_texts_cost_no_call(spark, urls):
     assert sent(urls[0]) == 0
 
 
+@pytest.mark.slow
 def test_groups_hold_when_some_answers_are_wrong(spark, urls):
     texts = [f"{name} {shop}" for name in NAMES[:60] for shop in ("new", "sale", "used")]
     texts += [f"{name} new" for name in NAMES[60:150]] + [f"lamp of brass {number}" for number in range(30)]

@@ -68,3 +68,19 @@ def test_extract_finds_the_fields_of_a_short_and_of_a_long_document(spark, llm):
     for row in (short, long):
         places = {one.field: row.prompt[one.start : one.end] for one in row.fields_evidence}
         assert places["vendor"] == wanted["vendor"]
+
+
+def test_join_ranks_the_same_products_first_and_deduplicate_groups_them(spark, llm):
+    titles = ["Sony WH-1000XM5 headphones", "Bosch electric kettle 1.7 l"]
+    others = ["SONY WH1000XM5 wireless headphones", "Kettle, Bosch, 1.7 litres", "Oak dining table"]
+    shown = [("Wool socks", False), ("Camera Canon EOS-R50", True)]
+    examples = [({"left.prompt": "Canon EOS R50 camera", "right.prompt": other}, answer) for other, answer in shown]
+    same = 'Is "{left.prompt}" the same product as "{right.prompt}"?'
+    pairs = llm.join(
+        prompts(spark, titles), prompts(spark, others), same, examples=examples, probability="p", threshold=0
+    )
+    best = pairs.orderBy("p", ascending=False).select("left.id", "right.id").take(2)
+    assert sorted(best) == [(0, 0), (1, 1)]
+    done = llm.deduplicate(prompts(spark, [titles[0], others[0], others[2]]), same, examples=examples, threshold=0.6)
+    first, second, third = (row.group for row in sorted(done.collect()))
+    assert first == second != third

@@ -20,7 +20,7 @@ from spark_llm import ServerManager, nearest
 from tests.support import QUALITY_MODEL, simulated, total
 
 SETS = {"abt-buy": "product", "dblp-acm": "paper"}
-SEEDS = range(int(os.environ.get("SEEDS", 5)))
+SEEDS = range(5)
 
 
 @dataclass
@@ -125,7 +125,7 @@ def deduplicate():
             data.matches |= {(id, first_with[text]) for id, text in rows}
             truth, runs = data.groups(), []
             with _knowing(spark, {text: [truth[id]] for id, text in rows}, 0.02) as llm:
-                for seed in SEEDS:
+                for seed in SEEDS[:2]:
                     reset(llm, 50)
                     df, question = _frame(spark, rows, seed), _reworded(data.question, seed)
                     done = llm.deduplicate(df, question, recall=0.95, on="seed", cache=False)
@@ -141,8 +141,7 @@ def deduplicate():
 
 
 def real_join():
-    """100 left rows against the whole right table, with the first 200 characters of each text."""
-    candidates = int(os.environ.get("CANDIDATES", 5))
+    """100 left rows against the whole right table, with ten candidates and the first 200 characters of each text."""
     with session("local[2]") as spark, ServerManager(spark, QUALITY_MODEL) as llm:
         for name in SETS:
             data, rng = DataSet.read(name), random.Random(0)
@@ -155,7 +154,7 @@ def real_join():
             with tempfile.TemporaryDirectory() as checkpoint:
                 for case, calibrate in {"plain": False, "calibrate=True": True, "90 labelled pairs": labelled}.items():
                     before, tables = llm.stats().rows, (_frame(spark, left[:100]), _frame(spark, right))
-                    options = {"candidates": candidates, "calibrate": calibrate, "checkpoint": checkpoint}
+                    options = {"candidates": 10, "calibrate": calibrate, "checkpoint": checkpoint}
                     found = _pairs(llm.join(*tables, data.question, recall=0.95, **options))
                     show(f"{name}, {case}: calls for each left row", (llm.stats().rows - before) / 100)
                     show(f"{name}, {case}: precision", len(found & truth) / max(1, len(found)))

@@ -8,6 +8,7 @@ from collections import defaultdict
 import pytest
 
 from spark_llm import ConfigError, Endpoint
+from spark_llm.table import plan
 from tests.support import control, sent, simulated_endpoint
 
 SAME = "A: {left.text}\nB: {right.text}\nAre A and B the same?"
@@ -67,9 +68,14 @@ def test_a_left_join_judges_equal_texts_once_and_keeps_every_left_row(spark, url
     matched = [(0, 0), (0, 1), (0, 2), (1, 0), (1, 1), (1, 2), (2, 3)]
     assert pairs(joined) == [*matched, (3, None), (4, None), (5, None)]
     assert pairs(joined.where("p > 0.5")) == matched
-    asked = [body["messages"][0]["content"].split("\n")[0] for body in control(urls[0])["recent"]]
-    assert [len(list(run)) for _, run in itertools.groupby(asked)] == [3, 3, 3], "a left row's pairs come together"
     assert sent(urls[0]) == llm.stats().rows == 3 * 3
+
+
+def test_a_left_rows_pairs_are_sent_together_however_short_its_text(spark):
+    request = "to_json(named_struct('v0', string(id % 5), 'v1', string(id))) as request"
+    requests = spark.range(100).selectExpr("string(id) as key", "0 as draw", "0 as max_tokens", "0 as part", request)
+    lefts = [json.loads(row.request)["v0"] for row in plan.in_prefix_order(plan.with_blocks(requests), 2).collect()]
+    assert len(list(itertools.groupby(lefts))) == 5
 
 
 def test_an_empty_side(spark, urls):

@@ -148,8 +148,6 @@ def test_spark_connect(tmp_path):
             assert summary.first().summary.startswith("row 0")
             labelled = llm.classify(numbered(spark, 400, 2), "{{prompt}}", ["a", "b"], agreement=0.6)
             assert labelled.where("label is not null").count() == 400
-            merged = llm.deduplicate(df.where("id < 4"), "{{left.prompt}} {{right.prompt}}?", threshold=0)
-            assert merged.groupBy("group").count().first()["count"] == 4
             many = {{f"q{{n}}": llm.udf(f"{{n}} {{{{prompt}}}}") for n in range(18)}}
             wide = llm.with_columns(df.where("id = 0"), many)
             assert wide.first()[2:] == tuple(f"{{n}} row 0" for n in range(18))
@@ -179,6 +177,29 @@ def test_spark_connect(tmp_path):
             assert of(llm.generate(df, "{{prompt}}", checkpoint={str(tmp_path / "serverless")!r})) == rows
             assert nearest(df, df, k=1, text="prompt").where("left.id = right.id").count() == 40
         # The program must end by itself, with results in hand and no spark.stop().
+        """
+    )
+
+
+@pytest.mark.slow
+def test_matching_on_spark_connect(tmp_path):
+    succeeds(
+        f"""
+        import pytest
+        from spark_llm import ConfigError, Endpoint
+
+        builder = SparkSession.builder.remote("local[2]").config("spark.connect.grpc.binding.address", "127.0.0.1")
+        for key, value in BASE_CONF.items():
+            builder = builder.config(key, value)
+        spark = builder.getOrCreate()
+        df, same = numbered(spark, 4, 1), "{{left.prompt}} {{right.prompt}}?"
+        with simulated_endpoint({str(tmp_path)!r}) as url, pytest.MonkeyPatch.context() as patch:
+            llm = Endpoint(url)
+            assert llm.deduplicate(df, same, threshold=0).groupBy("group").count().first()["count"] == 4
+            patch.setattr(type(spark), "version", "3.5.0")
+            with pytest.raises(ConfigError, match="Pass checkpoint="):
+                llm.join(df, df, same)
+            assert llm.join(df, df, same, threshold=0, checkpoint={str(tmp_path / "answers")!r}).count() == 16
         """
     )
 

@@ -142,7 +142,7 @@ def deduplicate():
 
 def real_join():
     """100 left rows against the whole right table, with ten candidates and the first 200 characters of each text."""
-    with session("local[2]") as spark, ServerManager(spark, QUALITY_MODEL) as llm:
+    with session("local[2]") as spark, ServerManager(spark, QUALITY_MODEL, engine_args={"block_size": 32}) as llm:
         for name in SETS:
             data, rng = DataSet.read(name), random.Random(0)
             left, right = ([(id, text[:200]) for id, text in rows] for rows in (data.left, data.right))

@@ -131,6 +131,13 @@ def test_a_model_that_says_yes_to_everything_is_not_sent_further(spark, urls, ca
     assert "yes to 100% of random pairs" in caplog.text
 
 
+def test_one_row_in_doubt_gets_the_whole_check_of_random_pairs(spark, urls):
+    right = frame(spark, [f"{name} {shop}" for name in NAMES for shop in ("new", "sale")])
+    llm = endpoint(urls[0])
+    assert llm.join(frame(spark, NAMES[:1]), right, SAME, candidates=400, threshold=0).count() == 400
+    assert llm.stats().rows == 420
+
+
 @pytest.mark.core
 def test_a_false_yes_does_not_chain_groups_and_rows_without_text_stay_apart(spark, urls):
     llm, kinds = endpoint(urls[0]), [f"red {kind} {number}" for kind in ("kettle", "kennel") for number in range(3)]

@@ -94,8 +94,8 @@ class Candidates:
         return ranks.where(f"has_more and ({condition})").selectExpr("query as item")
 
     def _unrelated(self, queries: DataFrame) -> DataFrame:
-        """A few of the items, each with a random one of its scope."""
+        """Random pairs of a few of the items with others of their scope, as many for one item as for a thousand."""
         few = self._search.left.items.join(queries, "item").orderBy("item").limit(_UNRELATED_PAIRS)
-        others = self._search.right.items.selectExpr("scope", "item as other")
+        others = self._search.right.items.selectExpr("scope", "item as right_item")
         pairs = others.join(few.selectExpr("scope", "item as left_item").hint("broadcast"), "scope")
-        return pairs.groupBy("left_item").agg(F.expr("min_by(other, xxhash64(left_item, other)) as right_item"))
+        return pairs.select(*PAIR).orderBy(F.xxhash64(*PAIR)).limit(_UNRELATED_PAIRS)

@@ -16,7 +16,7 @@ from statistics import mean
 from pyspark.sql import functions as F
 
 from benchmarks.harness import reset, session, show
-from spark_llm import ServerManager, nearest
+from spark_llm import ServerManager
 from tests.support import QUALITY_MODEL, simulated, total
 
 SETS = {"abt-buy": "product", "dblp-acm": "paper"}
@@ -148,11 +148,8 @@ def real_join():
             left, right = ([(id, text[:200]) for id, text in rows] for rows in (data.left, data.right))
             rng.shuffle(left)
             truth = {pair for pair in data.matches if pair[0] in dict(left[:100])}
-            near = nearest(_frame(spark, left[100:130]), _frame(spark, right), k=3, text="text").collect()
-            labelled = [(row.left.text, row.right.text, (row.left.id, row.right.id) in data.matches) for row in near]
-            labelled = spark.createDataFrame(sorted(labelled), "`left.text` string, `right.text` string, label boolean")
             with tempfile.TemporaryDirectory() as checkpoint:
-                for case, calibrate in {"plain": False, "calibrate=True": True, "90 labelled pairs": labelled}.items():
+                for case, calibrate in {"plain": False, "calibrate=True": True}.items():
                     before, tables = llm.stats().rows, (_frame(spark, left[:100]), _frame(spark, right))
                     options = {"candidates": 10, "calibrate": calibrate, "checkpoint": checkpoint}
                     found = _pairs(llm.join(*tables, data.question, recall=0.95, **options))

@@ -21,6 +21,8 @@ _PREFIX = re.compile(
 )
 # The first of these on a line is its level. Later ones are advice, as in NCCL_DEBUG=INFO.
 _LEVEL = re.compile(r"(?P<mild>(?<![\w=])(?:INFO|DEBUG|WARNING)\b|Warning: )|ERROR|NCCL WARN|Error: |error: ")
+# What these modules log went back to one request, such as a prompt that is too long. The server lived on.
+_REQUEST_HANDLER = re.compile(r"[\[ ]serving\w*\.py:\d+\]")
 _SOURCE_CODE = re.compile(r"""raise \w|assert |r?f?["']|logger\.""")
 _EXCEPTION = re.compile(
     r"(?:[\w.]*(?:Error|Exception)(?:: .+|$)|Segmentation fault|Fatal Python error|Aborted|\S+ (?:fatal )?error: )"
@@ -190,7 +192,7 @@ def _end_of_traceback(text: str, begin: int, end: int) -> tuple[int, int]:
 
 def _is_mild(line: str) -> bool:
     level = _LEVEL.search(line, 0, 160)
-    return bool(level and level["mild"])
+    return bool((level and level["mild"]) or _REQUEST_HANDLER.search(line, 0, 160))
 
 
 def _message(line: str) -> str:

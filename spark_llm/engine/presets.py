@@ -122,8 +122,10 @@ def api_servers(spec: ServerSpec, facts: HostFacts) -> int:
 
 def _cpu(spec: ServerSpec, facts: HostFacts) -> Preset:
     model = facts.model or ModelFacts()
+    version = facts.engine.version if facts.engine else None
     args: dict[str, Any] = {"max_num_seqs": CPU_CAPACITY, "enforce_eager": True}
-    if not facts.cpu_has_bfloat16:
+    # In older builds the first request with a schema crashes the engine, unless its logits are float32.
+    if not (facts.cpu_has_bfloat16 and versions.has(version, "cpu_grammars_in_bfloat16")):
         args["dtype"] = "float32"
     length = sizing.context_length(model) or 0
     if length > CPU_CONTEXT:
@@ -132,7 +134,7 @@ def _cpu(spec: ServerSpec, facts: HostFacts) -> Preset:
         length = spec.engine_args["max_model_len"]
     one_context = (sizing.cache_bytes_a_token(model, 4) or 0) * length
     # Left to itself the engine pins every server to the first core and claims most of the memory.
-    bind = "nobind" if versions.has(facts.engine.version if facts.engine else None, "unbound_cpu_threads") else "all"
+    bind = "nobind" if versions.has(version, "unbound_cpu_threads") else "all"
     env = {"VLLM_CPU_OMP_THREADS_BIND": bind, "OMP_NUM_THREADS": str(facts.cores)}
     if spec.group_size > 1:  # eager mode skips the warm-up that gives a later stage its buffers
         args.update(enforce_eager=None, compilation_config={"mode": 1, "backend": "eager"})

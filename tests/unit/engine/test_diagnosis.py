@@ -188,6 +188,13 @@ def test_running_out_of_memory_while_serving_is_a_crash_with_that_evidence():
     assert (found.kind, found.evidence) == ("engine_dead", "torch.OutOfMemoryError: CUDA out of memory.")
 
 
+def test_a_refused_request_is_no_evidence_for_a_later_crash():
+    refused = "(APIServer pid=8) ERROR 01-02 03:04:05 [serving_chat.py:251] ValueError: The prompt is too long.\n"
+    crash = dressed("EngineCore encountered a fatal error.\nValueError: logits must be of type float32")
+    assert diagnose(STARTED + refused) is None
+    assert diagnose(STARTED + refused + crash).evidence == "ValueError: logits must be of type float32"
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 @pytest.mark.parametrize("filler", ["İ\n", "x"], ids=["lines", "one endless line"])
 def test_a_file_is_read_in_chunks_without_losing_a_line_between_them(tmp_path, encoding, filler):

@@ -92,6 +92,7 @@ def images(spark, rows, megabytes):
     return spark.range(rows, numPartitions=2).selectExpr("id", f"{image} as image")
 
 
+@pytest.mark.slow
 def test_a_hundred_large_images(spark, llm):
     done = llm.generate(images(spark, 100, 10), "Look", images="image")
     assert done.where("answer = 'Look' and length(image) > 10000000").count() == 100

@@ -160,7 +160,7 @@ def test_spark_connect(tmp_path):
 
         assert not spark.catalog.listTables()
         with simulated_endpoint({str(tmp_path)!r}) as url, pytest.MonkeyPatch.context() as patch:
-            patch.setattr(type(spark), "version", "3.5.0")  # which has no localCheckpoint
+            patch.setattr(spark, "version", "3.5.0")  # which has no localCheckpoint
             result = Endpoint(url).generate(df, "{{prompt}}", cache=False)
             assert 40 <= sent(url) < 50
             assert (of(result), sent(url)) == (rows, 0)
@@ -196,7 +196,7 @@ def test_matching_on_spark_connect(tmp_path):
         with simulated_endpoint({str(tmp_path)!r}) as url, pytest.MonkeyPatch.context() as patch:
             llm = Endpoint(url)
             assert llm.deduplicate(df, same, threshold=0).groupBy("group").count().first()["count"] == 4
-            patch.setattr(type(spark), "version", "3.5.0")
+            patch.setattr(spark, "version", "3.5.0")
             with pytest.raises(ConfigError, match="Pass checkpoint="):
                 llm.join(df, df, same)
             assert llm.join(df, df, same, threshold=0, checkpoint={str(tmp_path / "answers")!r}).count() == 16

@@ -61,11 +61,11 @@ class Launch:
 
 def listens_on_port(spec: ServerSpec, facts: HostFacts) -> bool:
     asked = spec.keyless or any(spec.engine_args.get(name) is not None for name in ("host", "port"))
-    return asked or not versions.has(facts.engine.version if facts.engine else None, "uds")
+    return asked or not versions.has(facts.engine_version, "uds")
 
 
 def plan_launch(spec: ServerSpec, facts: HostFacts, inherited: Mapping[str, str], place: Place) -> Launch:
-    engine, version = facts.engine, facts.engine.version if facts.engine else None
+    engine, version = facts.engine, facts.engine_version
     if problem := facts.run_folder_problem or facts.gpu_problem:
         raise ConfigError(problem)
     if engine and engine.problem:

@@ -64,7 +64,7 @@ def presets_for(spec: ServerSpec, facts: HostFacts) -> list[Preset]:
 
 
 def _for_hardware(spec: ServerSpec, facts: HostFacts) -> Iterator[Preset]:
-    version = facts.engine.version if facts.engine else None
+    version = facts.engine_version
     split = sizing.parallelism(spec, len(facts.gpus))
     if spec.group_size > 1:
         yield Preset("group", {name: split[name] for name in ("tensor_parallel_size", "pipeline_parallel_size")})
@@ -122,7 +122,7 @@ def api_servers(spec: ServerSpec, facts: HostFacts) -> int:
 
 def _cpu(spec: ServerSpec, facts: HostFacts) -> Preset:
     model = facts.model or ModelFacts()
-    version = facts.engine.version if facts.engine else None
+    version = facts.engine_version
     args: dict[str, Any] = {"max_num_seqs": CPU_CAPACITY, "enforce_eager": True}
     # In older builds the first request with a schema crashes the engine, unless its logits are float32.
     if not (facts.cpu_has_bfloat16 and versions.has(version, "cpu_grammars_in_bfloat16")):
@@ -153,7 +153,7 @@ def _cpu(spec: ServerSpec, facts: HostFacts) -> Preset:
 
 
 def _for_model(spec: ServerSpec, facts: HostFacts) -> Iterator[Preset]:
-    version = facts.engine.version if facts.engine else None
+    version = facts.engine_version
     if facts.model and facts.model.is_pooling and "generate" not in spec.engine_args.values():
         if versions.has(version, "runner_flag") and "task" not in spec.engine_args:
             yield Preset("pooling", {"runner": "pooling"})

@@ -107,6 +107,10 @@ class HostFacts:
     def on_cpu(self) -> bool:
         return self.engine is not None and self.engine.is_cpu_build
 
+    @property
+    def engine_version(self) -> str | None:
+        return self.engine.version if self.engine else None
+
 
 _VARIABLES = (
     "VLLM_ENABLE_CUDA_COMPATIBILITY",

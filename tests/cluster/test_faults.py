@@ -39,9 +39,19 @@ SLOW = "[sim:tokens=20] "
 SMALL = {"engine_args": {"max_num_seqs": 16}, "sim": {"speed": 1}}
 
 
-def failed_tasks(spark):
-    listed = spark.sparkContext._jsc.sc().statusStore().executorList(False)
-    return sum(listed.apply(index).failedTasks() for index in range(listed.size()))
+@contextmanager
+def no_task_fails(spark):
+    """Looks only at the block's own stages, since the tasks of an earlier test's failed job can outlive that test."""
+    context = spark.sparkContext._jsc.sc()
+    first = context.dagScheduler().nextStageId()
+    yield
+    context.listenerBus().waitUntilEmpty()
+    stages = [
+        context.statusStore().taskList(one, 0, 1000) for one in range(first, context.dagScheduler().nextStageId())
+    ]
+    tasks = [stage.apply(index) for stage in stages for index in range(stage.size())]
+    assert tasks
+    assert [task.errorMessage().get() for task in tasks if task.status() == "FAILED"] == []
 
 
 @contextmanager
@@ -56,19 +66,16 @@ def mid_job(spark, llm):
 
 
 def test_a_killed_server_is_restarted_with_no_row_lost_and_no_task_failed(spark):
-    failures = failed_tasks(spark)
-    with simulated(spark, **SMALL) as llm:
+    with no_task_fails(spark), simulated(spark, **SMALL) as llm:
         with mid_job(spark, llm) as server:
             (core,) = psutil.Process(server.pid).children()
             psutil.Process(server.pid).kill()
         assert not is_alive(core)
         assert llm.stats().restarts == 1
-    assert failed_tasks(spark) == failures
 
 
 def test_a_killed_supervisor_or_reaper_or_both_are_taken_over_cleanly(spark):
-    failures = failed_tasks(spark)
-    with simulated(spark, **SMALL) as llm:
+    with no_task_fails(spark), simulated(spark, **SMALL) as llm:
         for victims in (slice(1, 2), slice(0, 1), slice(0, 2)):
             with mid_job(spark, llm) as server:
                 engine = psutil.Process(server.pid)
@@ -76,7 +83,6 @@ def test_a_killed_supervisor_or_reaper_or_both_are_taken_over_cleanly(spark):
                 for process in [engine.parent().parent(), engine.parent()][victims]:
                     process.kill()
             assert not [process for process in processes if is_alive(process)]
-    assert failed_tasks(spark) == failures
 
 
 @pytest.mark.slow
@@ -114,8 +120,8 @@ def test_a_row_that_kills_the_server_is_isolated(spark, caplog):
 
 
 def test_the_other_server_finishes_the_job_when_a_card_fails_for_good(spark, tmp_path, caplog):
-    failures, sim = failed_tasks(spark), {"speed": 1, "fail_with": tmp_path / "{gpus}"}
-    with simulated(spark, engine_args=SMALL["engine_args"], sim=sim, log_dir=tmp_path / "logs") as llm:
+    settings = {**SMALL, "sim": {"speed": 1, "fail_with": tmp_path / "{gpus}"}, "log_dir": tmp_path / "logs"}
+    with no_task_fails(spark), simulated(spark, **settings) as llm:
         assert not [
             one for process in families(llm) for one in process.net_connections("tcp") if one.status == "LISTEN"
         ]
@@ -127,7 +133,6 @@ def test_the_other_server_finishes_the_job_when_a_card_fails_for_good(spark, tmp
         caplog.clear()
         assert of(llm.generate(numbered(spark, 200, 1), "{prompt}")) == [f"row {n}" for n in range(200)]
         assert f"servers lost: on executor {bad.executor}" in caplog.text
-    assert failed_tasks(spark) == failures
     (log,) = tmp_path.glob(f"logs/*/executor-{bad.executor}.log")
     assert log.read_text().count("INFO Simulating") == 4
     assert log.read_text().count("uncorrectable ECC") == 3

@@ -4,7 +4,7 @@ import psutil
 import pytest
 
 from spark_llm import ConfigError, ServerStartError
-from tests.cluster.test_faults import SMALL, failed_tasks, mid_job
+from tests.cluster.test_faults import SMALL, mid_job, no_task_fails
 from tests.support import executors, families, is_alive, numbered, of, sent, simulated, wait_until
 
 
@@ -14,8 +14,8 @@ def members(llm):
 
 @pytest.mark.core
 def test_a_group_answers_as_one_server_and_restarts_as_one(spark, tmp_path):
-    df, failures = numbered(spark, 40, 4), failed_tasks(spark)
-    with simulated(spark, executors_per_server=2, **SMALL) as llm:
+    df = numbered(spark, 40, 4)
+    with no_task_fails(spark), simulated(spark, executors_per_server=2, **SMALL) as llm:
         head, follower = members(llm)
         assert [(one.group, one.rank, one.state) for one in (head, follower)] == [(0, 0, "ready"), (0, 1, "ready")]
         words = " ".join(psutil.Process(follower.pid).cmdline())
@@ -34,7 +34,6 @@ def test_a_group_answers_as_one_server_and_restarts_as_one(spark, tmp_path):
         llm.generate(df, "{prompt}", checkpoint=tmp_path)
         processes = families(llm)
     assert not [process for process in processes if is_alive(process)]
-    assert failed_tasks(spark) == failures
     with simulated(spark, on_demand=True, **SMALL) as alone:
         assert of(alone.generate(df, "{prompt}", checkpoint=tmp_path, max_requests=0))[7] == "row 7"
 

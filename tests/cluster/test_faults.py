@@ -50,8 +50,9 @@ def no_task_fails(spark):
         context.statusStore().taskList(one, 0, 1000) for one in range(first, context.dagScheduler().nextStageId())
     ]
     tasks = [stage.apply(index) for stage in stages for index in range(stage.size())]
+    errors = [task.errorMessage().get() for task in tasks if task.status() == "FAILED"]
     assert tasks
-    assert [task.errorMessage().get() for task in tasks if task.status() == "FAILED"] == []
+    assert not errors, errors[0]
 
 
 @contextmanager
@@ -255,6 +256,7 @@ def test_every_verb_keeps_its_rows_when_an_executor_is_lost(spark, tmp_path):
             assert [row.id for row in rows if f"row {row.id}" not in row.value] == [], name
 
 
+@pytest.mark.slow
 def test_a_cascade_whose_input_changes_when_an_executor_is_lost_raises(spark, monkeypatch):
     def lose_then_find(table, target):
         finding = find_rule(table, target)

@@ -129,6 +129,7 @@ def test_a_huge_system_prompt_or_batch_line_is_not_sent(spark, llm):
 
 
 @pytest.mark.timeout(120)
+@pytest.mark.slow
 def test_the_deepest_schema_and_the_widest_template(spark, llm):
     kind, value = T.StringType(), "a"
     for _ in range(limits.SCHEMA_DEPTH):

@@ -144,13 +144,6 @@ def test_spark_connect(tmp_path):
             spark.udf.register("typed", llm.udf(schema="said string"))
             assert spark.sql("select typed('x').said").first()[0] == "x"
             done = [llm.generate(df, "{{prompt}}", checkpoint=path) for path in (None, {str(tmp_path)!r})]
-            summary = llm.summarize(df, "{{prompt}}", "Sum up. [sim:tokens=9]", chunk_tokens=40)
-            assert summary.first().summary.startswith("row 0")
-            labelled = llm.classify(numbered(spark, 400, 2), "{{prompt}}", ["a", "b"], agreement=0.6)
-            assert labelled.where("label is not null").count() == 400
-            many = {{f"q{{n}}": llm.udf(f"{{n}} {{{{prompt}}}}") for n in range(18)}}
-            wide = llm.with_columns(df.where("id = 0"), many)
-            assert wide.first()[2:] == tuple(f"{{n}} row 0" for n in range(18))
             lazy = df.select(llm.udf()("prompt"))
             df.select(llm.udf(max_tokens=10**6)("prompt")).collect()
         assert not with_word("connected")
@@ -182,7 +175,7 @@ def test_spark_connect(tmp_path):
 
 
 @pytest.mark.slow
-def test_matching_on_spark_connect(tmp_path):
+def test_the_verbs_of_many_steps_on_spark_connect(tmp_path):
     succeeds(
         f"""
         import pytest
@@ -192,9 +185,16 @@ def test_matching_on_spark_connect(tmp_path):
         for key, value in BASE_CONF.items():
             builder = builder.config(key, value)
         spark = builder.getOrCreate()
-        df, same = numbered(spark, 4, 1), "{{left.prompt}} {{right.prompt}}?"
         with simulated_endpoint({str(tmp_path)!r}) as url, pytest.MonkeyPatch.context() as patch:
-            llm = Endpoint(url)
+            llm, df = Endpoint(url), numbered(spark, 40, 4)
+            summary = llm.summarize(df, "{{prompt}}", "Sum up. [sim:tokens=9]", chunk_tokens=40)
+            assert summary.first().summary.startswith("row 0")
+            labelled = llm.classify(numbered(spark, 400, 2), "{{prompt}}", ["a", "b"], agreement=0.6)
+            assert labelled.where("label is not null").count() == 400
+            many = {{f"q{{n}}": llm.udf(f"{{n}} {{{{prompt}}}}") for n in range(18)}}
+            wide = llm.with_columns(df.where("id = 0"), many)
+            assert wide.first()[2:] == tuple(f"{{n}} row 0" for n in range(18))
+            df, same = numbered(spark, 4, 1), "{{left.prompt}} {{right.prompt}}?"
             assert llm.deduplicate(df, same, threshold=0).groupBy("group").count().first()["count"] == 4
             patch.setattr(spark, "version", "3.5.0")
             with pytest.raises(ConfigError, match="Pass checkpoint="):

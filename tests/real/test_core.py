@@ -59,6 +59,7 @@ def check_text_a_date_labels_and_an_over_long_row(spark, llm, *, is_trained):
     assert {(one.error, one.completion_tokens) for one in many} == {(None, 1)}
 
 
+@pytest.mark.slow
 def test_a_model_in_mistrals_format(spark, tmp_path):
     engine_args = {"max_model_len": 512, "load_format": "dummy"}
     with ServerManager(spark, mistral_folder(tmp_path), engine_args=engine_args) as llm:
@@ -86,6 +87,7 @@ def with_thinking_tags(folder):
     return folder
 
 
+@pytest.mark.slow
 def test_a_reasoning_parser_and_raw_logits_change_no_value(spark, tmp_path):
     engine_args = {**NEARLY_FREE, "reasoning_parser": "qwen3", "logprobs_mode": "raw_logits"}
     with ServerManager(spark, with_thinking_tags(tmp_path), engine_args=engine_args) as llm:

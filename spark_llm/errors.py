@@ -125,3 +125,10 @@ def first_line(error: BaseException) -> str:
 def check_seconds(name: str, value: object) -> None:
     if isinstance(value, bool) or not isinstance(value, int | float) or not value > 0:
         raise ConfigError(f"{name} must be a positive number of seconds, not {value!r}.")
+
+
+def out_of_credit(reason: str) -> str:
+    return (
+        f"The account has no credit or quota left, so no request can succeed: {reason.rstrip('.')}.\n"
+        "Waiting will not help. Add credit or raise the quota, then make the call again."
+    )

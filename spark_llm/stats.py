@@ -39,7 +39,7 @@ class Sample(NamedTuple):
 class Stats(Table):
     rows: int = 0
     reused_rows: int = 0
-    """Rows that cost nothing: duplicates, and answers from the cache or a checkpoint."""
+    """Rows whose answer was there already: duplicates, and answers from the cache or a checkpoint."""
     prompt_tokens: int = 0
     completion_tokens: int = 0
     cut_off: int = 0
@@ -49,6 +49,7 @@ class Stats(Table):
     retries: int = 0
     restarts: int = 0
     errors: Mapping[str, int] = field(default_factory=dict)
+    """Failed rows by their kind. Under `n`, each sample that fails counts."""
     truncated: int = 0
     """Rows that `truncate=True` shortened."""
     classifier_rows: int = 0
@@ -155,9 +156,12 @@ class ErrorRate:
     rows: int = 0
     errors: int = 0
     example: str = ""
+    counts_samples: bool = False
+    """Under `n`, `rows` and `errors` count samples."""
 
     def __add__(self, other: ErrorRate) -> ErrorRate:
-        return ErrorRate(other.limit, self.rows + other.rows, self.errors + other.errors, self.example or other.example)
+        rows, errors = self.rows + other.rows, self.errors + other.errors
+        return ErrorRate(other.limit, rows, errors, self.example or other.example, other.counts_samples)
 
     @property
     def is_too_high(self) -> bool:
@@ -169,13 +173,14 @@ class ErrorRate:
         if not self.is_too_high:
             return
         example = without_quotation(self.example).rstrip(".")
+        rows = "samples" if self.counts_samples else "rows"
         if self.limit is None:
             raise InferenceError(
-                f"All {self.rows:,} rows failed. One of them: {example}.\n"
+                f"All {self.rows:,} {rows} failed. One of them: {example}.\n"
                 "To get such rows back all the same, with each one's error, pass max_error_rate=1 and details=True."
             )
         raise InferenceError(
-            f"{self.errors:,} of {self.rows:,} rows failed ({self.errors / self.rows:.1%}), above "
+            f"{self.errors:,} of {self.rows:,} {rows} failed ({self.errors / self.rows:.1%}), above "
             f"max_error_rate={self.limit:g}. One of them: {example}. "
             "Use details=True to see each row's error, or raise max_error_rate."
         )

@@ -8,6 +8,7 @@ import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import BinaryIO, TextIO
 
@@ -26,7 +27,8 @@ class TextFile:
     name: str
     open_bytes: Callable[[], BinaryIO]
     encoding: str | None = None
-    fix: str = "Save it as UTF-8, or name its encoding, such as --encoding cp1252."
+    flag: str | None = "--encoding"
+    """The one that names its encoding, if any does."""
 
     @classmethod
     def at(cls, path: str | Path, encoding: str | None = None) -> TextFile:
@@ -35,7 +37,7 @@ class TextFile:
     @contextmanager
     def opened(self) -> Iterator[TextIO]:
         """Past any byte order mark, with its line ends as they are."""
-        encoding = self._encoding()
+        encoding = self._encoding
         try:
             with io.TextIOWrapper(self.open_bytes(), encoding, newline="") as file:
                 has_mark = file.read(1) == "\ufeff"
@@ -44,18 +46,25 @@ class TextFile:
                 yield file
         except UnicodeError:
             what = self.encoding or encoding.upper().removesuffix("-SIG")
-            raise ConfigError(f"Line {self._bad_line(encoding)} of {self.name} is not {what}. {self.fix}") from None
+            fix = (
+                f"Save it as UTF-8, or name its encoding, such as {self.flag} cp1252."
+                if self.flag
+                else "Save it as UTF-8."
+            )
+            raise ConfigError(f"Line {self._bad_line(encoding)} of {self.name} is not {what}. {fix}") from None
         except OSError as error:
             raise self._unreadable(error) from None
 
     def _unreadable(self, error: OSError) -> ConfigError:
         return ConfigError(f"Cannot read {self.name}: {str(error.strerror or error).rstrip('.')}.")
 
+    @cached_property
     def _encoding(self) -> str:
         try:
             with self.open_bytes() as file:
                 start = file.read(4)
-            codecs.lookup(encoding := self.encoding or json.detect_encoding(start))
+            encoding = self.encoding or json.detect_encoding(start)
+            is_contradicted = not codecs.lookup(encoding).name.startswith("utf") and self._is_unicode(start)
         except OSError as error:
             raise self._unreadable(error) from None
         except LookupError:
@@ -65,7 +74,22 @@ class TextFile:
                 raise ConfigError(
                     f"{self.name} is {what}, not text. Unpack it, export it as CSV, or correct its extension."
                 )
+        if is_contradicted:
+            raise ConfigError(
+                f"{self.name} is Unicode, and {self.flag} {self.encoding} would garble it. Leave that out, and save "
+                "any other files of the same input as UTF-8."
+            )
         return encoding
+
+    def _is_unicode(self, start: bytes) -> bool:
+        """Text in a code page is hardly ever valid UTF-8, unless it is all ASCII."""
+        if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            return True
+        try:
+            with io.TextIOWrapper(self.open_bytes(), "utf-8") as file:
+                return False in {text.isascii() for text in iter(partial(file.read, 1 << 20), "")}
+        except UnicodeError:
+            return False
 
     def _bad_line(self, encoding: str) -> int:
         with io.TextIOWrapper(self.open_bytes(), encoding, errors="spark_llm.mark") as file:
@@ -78,5 +102,5 @@ codecs.register_error("spark_llm.mark", lambda error: (_MARK, getattr(error, "en
 
 def read_text(path: Path) -> str:
     """For a file of settings, which --encoding does not apply to."""
-    with replace(TextFile.at(path), fix="Save it as UTF-8.").opened() as file:
+    with replace(TextFile.at(path), flag=None).opened() as file:
         return file.read()

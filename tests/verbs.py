@@ -61,25 +61,25 @@ def _judged(call, options):
 
 
 def _with_verdicts(df, kept, failed, id="id"):
+    """At a threshold of 0 every row that gets an answer is kept. So a row that is missing has no value."""
     failed = df.limit(0).selectExpr("id", "string(null)") if failed is None else failed.selectExpr(id, "error.kind")
     rows = df.join(kept.selectExpr(id, "'Yes'").toDF("id", "value"), "id", "left")
-    rows = rows.join(failed.toDF("id", "error"), "id", "left")
-    is_decided = "error is null and coalesce(title, prompt) is not null"
-    return rows.selectExpr("id", f"if({is_decided}, coalesce(value, 'No'), null) as value", "error")
+    return rows.join(failed.toDF("id", "error"), "id", "left").select("id", "value", "error")
 
 
 def filter(llm, df, **options):
-    return _with_verdicts(df, *_judged(lambda: llm.filter(df, TEMPLATE, **options), options))
+    return _with_verdicts(df, *_judged(lambda: llm.filter(df, TEMPLATE, threshold=0, **options), options))
 
 
 def join(llm, df, **options):
     right = df.sparkSession.range(1).selectExpr("'other' as name")
     question = "{left.title}{left.prompt} {right.name}"
-    return _with_verdicts(df, *_judged(lambda: llm.join(df, right, question, **options), options), "left.id")
+    kept, failed = _judged(lambda: llm.join(df, right, question, threshold=0, **options), options)
+    return _with_verdicts(df, kept, failed, "left.id")
 
 
 def deduplicate(llm, df, **options):
-    """Each row has one other to be compared with. At this threshold the two are merged if they get an answer."""
+    """Each row has one other to be compared with."""
     others = df.selectExpr("id", "'' as title", "'other' as prompt", "true as is_other")
     both, question = (
         df.withColumn("is_other", F.lit(False)).union(others),

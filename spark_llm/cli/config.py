@@ -13,6 +13,7 @@ from typing import Any
 
 import msgspec
 
+from spark_llm.cli.label_files import read_labels
 from spark_llm.errors import ConfigError, did_you_mean
 from spark_llm.rows.options import OPTIONS, Flag
 from spark_llm.text_files import read_text
@@ -56,7 +57,9 @@ class Config:
     overwrite: bool = _setting(bool, "Replace the output.")
     format: str | None = _setting(str, "INPUT's format, where its name does not say: csv, delta, table, ...", "NAME")
     output_format: str | None = _setting(str, "The same for OUTPUT.", "NAME")
-    encoding: str | None = _setting(str, "The input's encoding, if it is not Unicode: cp1252, ...", "NAME")
+    encoding: str | None = _setting(str, "INPUT's encoding, if it is not Unicode: cp1252, ...", "NAME")
+    right_encoding: str | None = _setting(str, "The same for --right.", "NAME")
+    calibrate_encoding: str | None = _setting(str, "The same for --calibrate-on.", "NAME")
     delimiter: str | None = _setting(str, "The CSV input's delimiter. Default: detected.", "CHAR")
     names: list[str] = _setting(list, "The columns of a CSV input that has no header.", "A,B")
     mark_formulas: bool = _setting(
@@ -76,6 +79,8 @@ class Config:
     options: dict[str, Any] = field(default_factory=dict)
     arguments: dict[str, Any] = field(default_factory=dict)
     """Of the verbs, by the names of their flags."""
+    files: list[str] = field(default_factory=list)
+    """Those that settings were read from."""
 
     @classmethod
     def of(cls, flags: Mapping[str, Any], of_verbs: Mapping[str, Flag]) -> Config:
@@ -85,9 +90,12 @@ class Config:
         given = {k: v for k, v in flags.items() if k != "config" and v not in (None, (), [])}
         for name, value in _normalised(given, known).items():
             values[name] = {**values.get(name, {}), **value} if isinstance(value, dict) else value
+        files = [file for name, value in values.items() if (file := _file_of(name, value))]
+        if path:
+            files.append(str(path))
         options = {name: _read(name, values.pop(name)) for name in OPTIONS if name in values}
         arguments = {name: _read(name, values.pop(name)) for name in of_verbs if name in values}
-        return cls(**values, options=options, arguments=arguments)
+        return cls(**values, options=options, arguments=arguments, files=files)
 
     @property
     def separator(self) -> str | None:
@@ -101,38 +109,30 @@ FLAGS: dict[str, Flag] = {
 SERVER_FLAGS = [one.name for one in fields(Config) if one.metadata.get("is_about_servers")]
 
 
+def _file_of(name: str, value: Any) -> str | None:
+    """Returns the file that holds a setting's value, if the setting names one."""
+    if name in ("examples", "tools") or (name == "schema" and value.endswith(".json")):
+        return str(value)
+    if name in ("labels", "choices") and len(value) == 1 and value[0].lower().endswith((".txt", ".json")):
+        return str(value[0])
+    return None
+
+
 def _read(name: str, value: Any) -> Any:
-    """Some settings name a file that holds their value."""
-    if name == "schema" and value.endswith(".json"):
-        return read_text(Path(value))
-    if name == "examples":
-        try:
-            return msgspec.json.decode(read_text(Path(value)), type=list[tuple[str | dict[str, Any], Any]])
-        except msgspec.MsgspecError as error:
-            raise ConfigError(f"{value} must hold a list of [input, answer] pairs: {error}.") from None
-    if name == "tools":
-        try:
-            return msgspec.json.decode(read_text(Path(value)))
-        except msgspec.MsgspecError as error:
-            raise ConfigError(f"{value} must hold a JSON list of tools: {error}.") from None
-    if name == "choices":
-        return list(read_labels(value))
-    return read_labels(value) if name == "labels" else value
-
-
-def read_labels(given: list[str]) -> list[str] | dict[str, str]:
-    """One word alone is a file: JSON, or a label on each line, with any description after a colon."""
-    if len(given) != 1 or not given[0].lower().endswith((".txt", ".json")):
-        return given
-    text = read_text(Path(given[0]))
-    if given[0].lower().endswith(".txt"):
-        lines = [line.partition(": ") for line in text.splitlines() if line.strip()]
-        return {label.strip(): description.strip() for label, _, description in lines}
+    """Returns a setting's value, from its file if it names one."""
+    if (file := _file_of(name, value)) is None:
+        return value
+    if name in ("labels", "choices"):
+        labels = read_labels(Path(file))
+        return list(labels) if name == "choices" else labels
+    text = read_text(Path(file))
     try:
-        labels: list[str] | dict[str, str] = msgspec.json.decode(text, type=list[str] | dict[str, str])
+        if name == "examples":
+            return msgspec.json.decode(text, type=list[tuple[str | dict[str, Any], Any]])
+        return msgspec.json.decode(text) if name == "tools" else text
     except msgspec.MsgspecError as error:
-        raise ConfigError(f"{given[0]} must hold a list of labels, or an object of descriptions: {error}.") from None
-    return labels
+        what = "a list of [input, answer] pairs" if name == "examples" else "a JSON list of tools"
+        raise ConfigError(f"{file} must hold {what}: {error}.") from None
 
 
 def _read_toml(path: Path) -> dict[str, Any]:

@@ -20,6 +20,9 @@ from spark_llm.log import logger
 
 _DELIMITERS = ",;\t|"
 _TITLE_ROWS = 30
+_COMMENT = re.compile(r"\s*(#+\s*\S|#+\s+$|//)")
+Rows = list[tuple[int, list[str]]]
+"""Each with its line."""
 
 
 def loosely(name: str) -> str:
@@ -195,9 +198,11 @@ def layouts(
     ]
 
 
-def _with_header(tops: dict[str, list[tuple[int, list[str]]]], name: str, wanted: Sequence[str]) -> list[CsvLayout]:
+def _with_header(tops: dict[str, Rows], name: str, wanted: Sequence[str]) -> list[CsvLayout]:
     """The header is the first row that has the template's columns, which also settles the delimiter."""
     keys = set(map(loosely, wanted))
+    if not keys:
+        tops = _from_their_header(tops, name)
     headers = [
         CsvLayout(delimiter, tuple(cells), line)
         for delimiter, rows in tops.items()
@@ -219,7 +224,30 @@ def _with_header(tops: dict[str, list[tuple[int, list[str]]]], name: str, wanted
     return [one for one in headers if (one.header_line, one.header) == (best.header_line, best.header)]
 
 
-def _is_inside_a_table(rows: list[tuple[int, list[str]]], at: int) -> bool:
+def _from_their_header(tops: dict[str, Rows], name: str) -> dict[str, Rows]:
+    """Leaves out the comments and titles at the top, where no column's name shows which row is the header."""
+    tables = {}
+    for delimiter, rows in tops.items():
+        if not rows:
+            continue
+        comments = sum(1 for _ in itertools.takewhile(lambda row: _COMMENT.match(row[1][0]), rows[:-1]))
+        ((width, _),) = Counter(len(cells) for _, cells in reversed(rows[comments:])).most_common(1)
+        is_title = [_filled(cells) == 1 < width for _, cells in rows[comments:-1]]
+        tables[delimiter] = width, comments, comments + [*is_title, False].index(False)
+    widest = max(width for width, _, _ in tables.values())
+    found = {}
+    for delimiter, (width, comments, start) in tables.items():
+        if width == widest:
+            line, cells = tops[delimiter][max(0, comments - 1)]
+            if start == comments > 0 and len(cells) == _filled(cells) == width > 1:
+                raise ConfigError(
+                    f"Line {line} of {name} may be a comment or the header. Remove the comment, or the header's #."
+                )
+            found[delimiter] = tops[delimiter][start:]
+    return found
+
+
+def _is_inside_a_table(rows: Rows, at: int) -> bool:
     """A title is narrower than the header, or set off from it. Else this row only holds the word."""
     line, cells = rows[at]
     follows_its_like = at > 0 and rows[at - 1][0] == line - 1 and _filled(rows[at - 1][1]) >= _filled(cells)

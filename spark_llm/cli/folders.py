@@ -93,7 +93,10 @@ def _files(batches: Iterable[pa.RecordBatch], rules: Rules) -> Iterator[tuple[Te
         with tempfile.TemporaryFile() as spool:
             chunks = _bytes(itertools.chain([first], pieces), first["file_size"][0].as_py())  # noqa: B031
             open_bytes = partial(_Spooled.opened, spool, chunks)
-            yield TextFile(unquote(path).removeprefix("file:"), open_bytes, rules.encoding), first.slice(0, 1)
+            yield (
+                TextFile(unquote(path).removeprefix("file:"), open_bytes, rules.encoding, rules.encoding_flag),
+                first.slice(0, 1),
+            )
 
 
 def _by_file(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:

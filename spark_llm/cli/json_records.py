@@ -15,6 +15,7 @@ from spark_llm.errors import ConfigError
 Record = dict[str, Any]
 
 _CHUNK = 1 << 20
+_LONGEST_LISTS_OF_A_ROW = 10
 _SPACE = re.compile(r"\s*")
 
 
@@ -41,6 +42,8 @@ def _table_layout(only: Record, wanted: Sequence[str], name: str) -> str | None:
         is_numbered = bool(values[0]) and all(map(str.isdigit, values[0]))
     elif values and all(isinstance(value, list) and len(value) == len(values[0]) > 1 for value in values):
         if any(isinstance(item, dict) for value in values for item in value):
+            return None
+        if len(values) > 1 and len(values[0]) <= _LONGEST_LISTS_OF_A_ROW:  # such as tags and their scores
             return None
         by_column, is_numbered = "as a list for each column", False
     else:

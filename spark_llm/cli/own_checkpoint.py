@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import secrets
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -11,6 +12,7 @@ from pyspark.sql import SparkSession
 
 from spark_llm.cli.places import Place
 from spark_llm.cluster.executors import read_layout, read_settings
+from spark_llm.driver.backends import Backend, EndpointBackend
 from spark_llm.errors import SparkLLMError, first_line
 from spark_llm.log import logger
 from spark_llm.table import file_system
@@ -18,7 +20,7 @@ from spark_llm.table.checkpoint.folder import OF_A_COMMAND, Folder
 
 
 @contextmanager
-def own_checkpoint(spark: SparkSession, output: Place) -> Iterator[str | None]:
+def own_checkpoint(spark: SparkSession, output: Place, backend: Backend) -> Iterator[str | None]:
     """Its path, or None where it cannot be written."""
     try:
         path = _prepared(spark, output)
@@ -31,11 +33,20 @@ def own_checkpoint(spark: SparkSession, output: Place) -> Iterator[str | None]:
     except BaseException:
         with suppress(Exception):  # Spark may be what failed
             if Folder(spark, path).tasks():
-                logger.warning("The answers so far are in %s. The same command goes on from them.", path)
+                logger.warning("The answers so far are in %s. %s", path, _how_to_go_on(spark, backend))
             else:
                 file_system.remove(spark, path)
         raise
     file_system.remove(spark, path)
+
+
+def _how_to_go_on(spark: SparkSession, backend: Backend) -> str:
+    if isinstance(backend, EndpointBackend) and (deployment := backend.deployment(spark)).unverified_urls:
+        return (
+            "The server does not say which weights it has, so the same command starts afresh. If they have not "
+            f"changed, add --weights {shlex.quote(deployment.info.model)} to go on from these answers."
+        )
+    return "The same command goes on from them, if it can tell that the weights are the same."
 
 
 def _prepared(spark: SparkSession, output: Place) -> str:

@@ -32,18 +32,21 @@ _FIRST_NAME = re.compile(r"`((?:[^`]|``)+)`|[^.]+")
 
 
 class Input:
-    def __init__(self, place: Place, config: Config, template: Template | None) -> None:
-        """Without a template it reads lines. A local CSV or JSON file is checked now, before Spark starts."""
+    def __init__(self, place: Place, config: Config, template: Template | None, flag: str = "--encoding") -> None:
+        """Without a template it reads lines. A local CSV or JSON file is checked now, before Spark starts.
+
+        `flag` is the one that names this input's encoding.
+        """
         wanted = [field.replace("`", "") for field in template.fields] if template else ()
         format = place.format if template else "lines"
         self._place = place
-        self._rules = Rules(format, wanted, config.encoding, config.separator, config.names, config.limit)
+        self._rules = Rules(format, wanted, config.encoding, config.separator, config.names, config.limit, flag)
         self._is_text = format in ("csv", "json", "lines")
         self.file: RecordFile | None = None
         if place.is_file and not Path(place.name).exists():
             raise ConfigError(f"The input {place.name} does not exist.")
         if place.is_file and self._is_text:
-            self.file = RecordFile(TextFile(place.name, place.open_bytes, config.encoding), self._rules)
+            self.file = RecordFile(TextFile(place.name, place.open_bytes, config.encoding, flag), self._rules)
             check_columns(self.file.kinds, place.name)
 
     @contextmanager

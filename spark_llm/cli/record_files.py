@@ -40,6 +40,7 @@ class Rules:
     delimiter: str | None = None
     names: Sequence[str] = ()
     limit: int | None = None
+    encoding_flag: str = "--encoding"
 
     def schema(self, kinds: dict[str, Kind]) -> pa.Schema:
         own = [(AS_TYPED, pa.string())] if self.format == "json" else []

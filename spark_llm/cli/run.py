@@ -28,10 +28,12 @@ from spark_llm.log import logger
 from spark_llm.operators.join import Join
 from spark_llm.operators.labelling import Labelling
 from spark_llm.operators.matching import Matching
+from spark_llm.operators.summarize import Summarize
 from spark_llm.operators.task import Task, call_settings
 from spark_llm.rows.recipe import Recipe
 from spark_llm.rows.template import Template
 from spark_llm.table import inputs, plan
+from spark_llm.table.checkpoint import placement
 from spark_llm.table.checkpoint.folder import Folder
 from spark_llm.table.columns import IDENTITY, column_type
 from spark_llm.table.outcome import Result
@@ -49,21 +51,23 @@ def run_job(task: Task, config: Config) -> None:
     source = Place.of(config.input or "", config.format if template else "jsonl")
     target = Place.of(config.output or "", config.output_format if template else "jsonl", "--output-format")
     sources = [source, pairs.right_place(config)] if isinstance(task, Join) else [source]
-    for place in sources:
+    labelled_places = [Place.of(config.calibrate_on)] if config.calibrate_on else []
+    read_places = [*sources, *labelled_places, *(Place(file, ".txt") for file in config.files)]
+    for place in read_places:
         output_checks.check_local(target, place, config.checkpoint, config.overwrite)
-    of_other_files = Config(encoding=config.encoding, delimiter=config.delimiter)
     given = [reading.Input(source, config, pairs.of_side(task, "left") if isinstance(task, Matching) else template)]
     if isinstance(task, Join):
-        given.append(reading.Input(sources[1], of_other_files, pairs.of_side(task, "right")))
+        of_right = Config(encoding=config.right_encoding, delimiter=config.delimiter)
+        given.append(reading.Input(sources[1], of_right, pairs.of_side(task, "right"), "--right-encoding"))
     if len(files := [one.file for one in given if one.file]) == len(given):
         _fitted(task, [list(file.kinds) for file in files], sources)
 
-    labelled, places = None, [*sources, target]
-    if config.calibrate_on:
-        places.append(Place.of(config.calibrate_on))
-        labelled = reading.Input(places[-1], of_other_files, template)
+    of_labelled = Config(encoding=config.calibrate_encoding, delimiter=config.delimiter)
+    labelled = (
+        reading.Input(labelled_places[0], of_labelled, template, "--calibrate-encoding") if labelled_places else None
+    )
 
-    needs_catalog = any(place.format == "table" for place in places)
+    needs_catalog = any(place.format == "table" for place in (*read_places, target))
     with open_session(config, needs_catalog=needs_catalog, output=target) as spark, ExitStack() as opened:
         frames = [opened.enter_context(one.opened(spark)) for one in given]
         df, task = frames[0], _fitted(task, [one.drop(POSITION, AS_TYPED).columns for one in frames], sources)
@@ -75,24 +79,27 @@ def run_job(task: Task, config: Config) -> None:
             task = replace(task, calibrate=_spelt_like(labelled_rows, [*df.columns, *wanted, "label"]))
         rows, recipes = task.prepared(df, Defaults(Thinking.from_name(config.model or ""), spark))
         flattened = _flattened_fields(task, recipes, df.columns) if config.flatten else []
-        for place in sources:
+        for place in (*sources, *labelled_places):
             output_checks.check_with_spark(spark, target, place, config.overwrite)
         if config.checkpoint:
-            Folder(spark, config.checkpoint).check_place()
+            placement.checked(Folder(spark, config.checkpoint))
         llm = llm_for(spark, config)
         task.check_input(rows, None if config.endpoint else llm._backend.models)
         if config.dry_run:
             _show_plan(task, rows, recipes, target)
             return
-        with nullcontext(config.checkpoint) if config.checkpoint else own_checkpoint(spark, target) as checkpoint:
+        own = own_checkpoint(spark, target, llm._backend)
+        with nullcontext(config.checkpoint) if config.checkpoint else own as checkpoint:
             with llm:
-                result = task.call(llm._backend, df, replace(settings, checkpoint=checkpoint))
+                result = task.call(
+                    llm._backend, df, replace(settings, checkpoint=checkpoint, is_unasked=not config.checkpoint)
+                )
             done = result.judged()
             (outcome,) = result.outcomes
-            failed, skipped = outcome.asked.errors, outcome.counts["skipped"]
+            failed, skipped = outcome.failed_rows, outcome.counts["skipped"]
             if failed and failed == outcome.counts["rows"] - skipped:
                 raise InferenceError(f"No row got an answer, so {target.name} was not written. The reason is above.")
-            added = [*flattened, *(name for name in done.columns if name not in df.columns)]
+            added = [*flattened, *(name for name in done.columns if name not in result.names)]
             is_from_csv = all(place.format == "csv" for place in sources)
             output = Output(target, config.overwrite, added, is_from_csv, config.mark_formulas)
             if isinstance(task, Join):
@@ -157,6 +164,13 @@ def _show_plan(task: Task, df: DataFrame, recipes: Mapping[str, Recipe], target:
     if isinstance(task, Matching):
         rows = plan.keyed(task.rows(df), [part])
         print(f"{counted(df.count(), 'row')} would be matched for {target.name}. The prompts of some pairs:")
+    elif isinstance(task, Summarize):
+        groups, prompts = task.preview(df, part.recipe, _PROMPTS_SHOWN, _CHARACTERS_SHOWN // 2)
+        print(f"{counted(groups, 'group')} of {counted(df.count(), 'row')} would be written to {target.name}.", end=" ")
+        print("The first prompts, which are cut into parts if they are too long:")
+        for prompt in prompts:
+            _show(prompt)
+        return
     else:
         rows = plan.keyed(df, [part])
         distinct = plan.stacked(rows, [part], [*IDENTITY, "request"]).select(*IDENTITY).distinct().count()
@@ -167,6 +181,9 @@ def _show_plan(task: Task, df: DataFrame, recipes: Mapping[str, Recipe], target:
             text = part.recipe.shown(inputs.decode(request), Markers(()))
         except RowError as error:
             text = f"(it fails with {error.kind}: {with_flags(str(error), FLAGS)})"
-        text = "(its fields are empty or --where rules it out, so it is skipped)" if text is None else text
-        printable = (c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text[:_CHARACTERS_SHOWN])
-        print("---", "".join(printable), sep="\n")
+        _show("(its fields are empty or --where rules it out, so it is skipped)" if text is None else text)
+
+
+def _show(prompt: str) -> None:
+    printable = (c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in prompt[:_CHARACTERS_SHOWN])
+    print("---", "".join(printable), sep="\n")

@@ -37,6 +37,7 @@ def open_session(config: Config, *, needs_catalog: bool = False, output: Place |
             raise ConfigError("Spark needs Java 17. Install it, or set JAVA_HOME.")
         os.environ.setdefault("PYSPARK_PYTHON", sys.executable)
         quiet = {"spark.log.level": "OFF", "spark.ui.showConsoleProgress": "false", "spark.app.name": "spark-llm"}
+        quiet["spark.ui.enabled"] = "false"  # its page would show the template to anyone who can reach this machine
         catalog = {"spark.sql.catalogImplementation": "hive"} if needs_catalog else {}
         conf = {**quiet, **catalog, **conf}
     is_the_platforms = SparkSession.getActiveSession() is not None or "DATABRICKS_RUNTIME_VERSION" in os.environ

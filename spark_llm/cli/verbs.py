@@ -35,7 +35,9 @@ def flags_of(kind: type[Task]) -> dict[str, Flag]:
     if "schema" in kind.option_names:
         shared.append("flatten")
     if "calibrate" in own:
-        shared.append("calibrate_on")
+        shared += ["calibrate_on", "calibrate_encoding"]
+    if "right" in own:
+        shared.append("right_encoding")
     return {**own, **{name: FLAGS[name] for name in shared}}
 
 

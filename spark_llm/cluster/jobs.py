@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 _NEEDED_MODULES = (
     *("spark_llm", "aiohttp", "httpx", "huggingface_hub", "jsonschema", "msgspec", "packaging"),
-    *("pandas", "prometheus_client", "psutil", "pyarrow", "pynvml", "regex", "tenacity", "uvloop"),
+    *("pandas", "prometheus_client", "psutil", "pyarrow", "pynvml", "regex", "scipy", "sklearn", "tenacity", "uvloop"),
 )
 _WAIT_FOR_SLOTS = 15.0
 

@@ -1,12 +1,13 @@
-"""Every call that goes below PySpark's public API. Those that take a session need a classic one."""
+"""The calls that go below PySpark's public API, beside `query_plans`. Those that take a session need a classic one."""
 
 from __future__ import annotations
 
 import atexit
 import inspect
+import itertools
 import os
 import weakref
-from contextlib import suppress
+from collections.abc import Callable, Iterator
 from typing import Any
 
 _remote_copies: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -143,14 +144,6 @@ def unpersist_quietly(rdd: Any) -> None:
     rdd.sparkContext().unpersistRDD(rdd.id(), False)
 
 
-def running_plan(spark: Any, query: int) -> str | None:
-    """The optimised plan of the query with this execution id. None once it has ended, or if it cannot be had."""
-    with suppress(Exception):
-        execution = spark._jvm.org.apache.spark.sql.execution.SQLExecution.getQueryExecution(query)
-        return str(execution.optimizedPlan().toString())
-    return None
-
-
 def leave_to_server_at_exit(copy: Any) -> None:
     """For a Connect session's localCheckpoint, which the server then frees with the session.
 
@@ -177,3 +170,19 @@ def flush_worker_output() -> None:
             # Spark has all the rows that it wanted. The worker's last words would end in a traceback.
             os.dup2(os.open(os.devnull, os.O_RDWR), output.fileno())
             raise
+
+
+def with_arrow_input(batches: Iterator[Any], change: Callable[[Any], Any]) -> Iterator[Any]:
+    """Yields a pandas UDF's input, with `change` applied to each Arrow batch before PySpark converts it.
+
+    A worker opens its Arrow stream when the UDF asks for its first batch.
+    """
+    import pyarrow.ipc
+
+    open_stream = pyarrow.ipc.open_stream
+    pyarrow.ipc.open_stream = lambda *given, **options: map(change, open_stream(*given, **options))
+    try:
+        first = list(itertools.islice(batches, 1))
+    finally:
+        pyarrow.ipc.open_stream = open_stream
+    yield from itertools.chain(first, batches)

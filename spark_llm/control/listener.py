@@ -3,19 +3,13 @@
 from __future__ import annotations
 
 import secrets
-import socket
-import socketserver
 import threading
-from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 
 from spark_llm.checks.spark_conf import ClusterSettings
 from spark_llm.log import logger
-from spark_llm.transport import driver_link
-from spark_llm.transport.driver_link import DriverLink, Envelope, Message
-
-Receiver = Callable[[Message], object]
+from spark_llm.transport.driver_link import DriverLink
+from spark_llm.transport.link_server import LinkServer, Receiver
 
 WITHOUT_A_LINK = (
     "There is then no live progress, no server takes over from a failed one, and stop() and stats() need a free slot "
@@ -25,32 +19,6 @@ _receivers: dict[str, Receiver] = {}
 _links: dict[tuple[str, str, int], DriverLink] = {}
 _secret = secrets.token_bytes(32)
 _lock = threading.Lock()
-
-
-class _Handler(socketserver.StreamRequestHandler):
-    timeout = 5
-
-    def handle(self) -> None:
-        with suppress(OSError):
-            nonce = secrets.token_hex(16).encode() + b"\n"
-            self.wfile.write(nonce)
-            line = self.rfile.readline(driver_link.MAX_LINE)
-            envelope = driver_link.unseal(_secret, line, nonce, Envelope)
-            if envelope and (receiver := _receivers.get(envelope.recipient)):
-                if envelope.on_close:
-                    with suppress(OSError):
-                        self.rfile.read(1)
-                self.wfile.write(driver_link.seal(_secret, receiver(envelope.message), line[:64]))
-
-
-class _Server(socketserver.ThreadingTCPServer):
-    daemon_threads = True
-    allow_reuse_address = True
-    request_queue_size = 1024
-
-
-class _Server6(_Server):
-    address_family = socket.AF_INET6
 
 
 def receive(link: DriverLink | None, receiver: Receiver) -> None:
@@ -71,7 +39,7 @@ def open_link(cluster: ClusterSettings) -> DriverLink | None:
     with _lock:
         if key not in _links:
             try:
-                server = (_Server6 if ":" in bind else _Server)(key[1:], _Handler)
+                server = LinkServer(bind, key[2], _secret, _receivers)
             except OSError as error:
                 place = f"spark.llm.driver.port={key[2]}" if key[2] else f"a port of {bind}"
                 logger.warning("The driver cannot listen on %s (%s). %s", place, error.strerror, WITHOUT_A_LINK)

@@ -22,6 +22,7 @@ from spark_llm.host.spec import Lease
 from spark_llm.log import logger
 from spark_llm.supervisor.protocol import Inquire
 from spark_llm.transport.driver_link import ServerStatus
+from spark_llm.transport.link_server import Receiver
 from spark_llm.worker import tasks
 
 if TYPE_CHECKING:
@@ -46,7 +47,7 @@ class ControlPlane:
         self._logs: LogFolder | None = None
         self._upkeep: threading.Thread | None = None
 
-    def add(self, lease: Lease, layout: Layout, receiver: listener.Receiver, log_dir: str | None) -> None:
+    def add(self, lease: Lease, layout: Layout, receiver: Receiver, log_dir: str | None) -> None:
         if log_dir and not self._logs:
             run = f"{time.strftime('%Y%m%dT%H%M%S', time.gmtime())}-{lease.id[:6]}"
             self._logs = LogFolder(self._spark, log_dir, run, lease.spec.model)

@@ -22,7 +22,7 @@ from spark_llm.engine.thinking import Thinking
 from spark_llm.errors import ConfigError
 from spark_llm.host.facts import ModelFacts
 from spark_llm.host.model_files import describe_config
-from spark_llm.host.repositories import served_names
+from spark_llm.host.repositories import adapter_names, served_names
 from spark_llm.host.spec import Lease, ServerSpec
 from spark_llm.transport.messages import ServerInfo
 from spark_llm.worker.connectors import Connector, EndpointConnector, SupervisorConnector
@@ -61,6 +61,7 @@ class ServedModels:
     """The call's own model comes first."""
     stands_in: bool
     """Whether the user has chosen that one, so that it may answer a request which names another."""
+    adapters: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,8 @@ class Deployment:
     unverified_urls: tuple[str, ...] = ()
     """Those of an Endpoint whose weights neither its server nor its user has named."""
     models: ServedModels | None = None
+    knows_its_weights: bool = True
+    """False where other weights could answer under the same identity."""
 
 
 class Backend(Protocol):
@@ -109,7 +112,7 @@ class ManagedBackend:
 
     @property
     def models(self) -> ServedModels:
-        return ServedModels(served_names(self.lease.spec), stands_in=True)
+        return ServedModels(served_names(self.lease.spec), stands_in=True, adapters=adapter_names(self.lease.spec))
 
     def defaults(self, spark: SparkSession | None = None) -> Defaults:
         fleet, domains = self._started(), self.lease.spec.engine_args.get("allowed_media_domains")
@@ -141,9 +144,8 @@ class ManagedBackend:
             servers, slots = 2 * servers + 2, (2 * servers + 2) * max(1, slots // servers)
         sequences = sequences or SEQUENCES
         capacity = Capacity(servers, slots, sequences, window=sequences + sequences // 2)
-        return Deployment(
-            SupervisorConnector(self.lease, info.loaded), capacity, info, spec.engine_args, models=self.models
-        )
+        connector, is_known = SupervisorConnector(self.lease, info.loaded), bool(info.commit) or info.is_simulated
+        return Deployment(connector, capacity, info, spec.engine_args, models=self.models, knows_its_weights=is_known)
 
     def monitor(self, *, fresh: bool = False) -> Monitor:
         if self.fleet and fresh:
@@ -173,7 +175,8 @@ class EndpointBackend:
     def models(self) -> ServedModels | None:
         if (info := self.connector.info) is None:
             return None
-        return ServedModels(tuple(dict.fromkeys((info.model, *info.listed))), stands_in=bool(self.connector.model))
+        names, adapters = tuple(dict.fromkeys((info.model, *info.listed))), tuple(dict(info.adapters))
+        return ServedModels(names, stands_in=bool(self.connector.model), adapters=adapters)
 
     def defaults(self, spark: SparkSession | None = None) -> Defaults:
         from pyspark.sql import SparkSession
@@ -206,9 +209,8 @@ class EndpointBackend:
         is_reported = info.weights and (info.version or info.weights != info.model)
         capacity = Capacity(1, min(max(1, read_layout(spark, read_settings(spark)).slots), limit), limit, limit)
         info = replace(info, identity=identity, commit=weights)
-        return Deployment(
-            self.connector, capacity, info, unverified_urls=() if named or is_reported else urls, models=self.models
-        )
+        is_known = bool(named or is_reported)
+        return Deployment(self.connector, capacity, info, {}, () if is_known else urls, self.models, is_known)
 
     def monitor(self, *, fresh: bool = False) -> Monitor:
         return self._monitor or Monitor()

@@ -5,28 +5,28 @@ from __future__ import annotations
 import threading
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 from typing import TYPE_CHECKING
 
 import msgspec
 
-from spark_llm.cluster.executors import stage_size
-from spark_llm.cluster.spark_internals import running_plan
 from spark_llm.control.heartbeats import Heartbeats
 from spark_llm.driver.error_rates import ErrorRates
 from spark_llm.driver.progress import Progress
-from spark_llm.driver.query_answers import QueryAnswers
+from spark_llm.driver.queries import Queries
 from spark_llm.driver.quota import Quota
 from spark_llm.log import logger
 from spark_llm.stats import Counts, Stats
 from spark_llm.transport.driver_link import (
-    Exchange,
+    EvaluationStart,
     Heartbeat,
     Instructions,
     Message,
+    NeededScopes,
     PeerQuery,
     QuotaRequest,
     ServerStatus,
+    StoreOffer,
+    StorePoll,
     TaskEnd,
 )
 
@@ -38,12 +38,12 @@ class Monitor:
     def __init__(self, spark: SparkSession | None = None) -> None:
         self.counts = Counts()
         self.heartbeats = Heartbeats(self.add_counts)
-        self.error_rates = ErrorRates(partial(stage_size, spark))
+        self._queries = Queries(spark)
+        self.error_rates = ErrorRates(self._queries.facts_of_query, self._queries.facts_of_stage)
         self.progress = Progress(self.counts, self.heartbeats.statuses)
         self.rows_of_last_summary = 0
         self._lost: dict[str, str] = {}
         self._quota = Quota()
-        self._query_answers = QueryAnswers(partial(running_plan, spark))
         self._adding = threading.Lock()
 
     def add_counts(self, counts: Counts, already: Counts | None = None) -> None:
@@ -83,6 +83,10 @@ class Monitor:
             return msgspec.structs.replace(self._quota.grant(message), ended_calls=self.heartbeats.ended_calls)
         elif isinstance(message, TaskEnd):
             return self.error_rates.of_stage(message)
-        elif isinstance(message, Exchange):
-            return self._query_answers.exchange(message)
+        elif isinstance(message, EvaluationStart):
+            return self._queries.start(message)
+        elif isinstance(message, StoreOffer):
+            return self._queries.gather_stores(message)
+        elif isinstance(message, StorePoll):
+            return NeededScopes(self._queries.still_needed(message.scopes), self.heartbeats.is_stopped)
         return Instructions(self.heartbeats.is_stopped)

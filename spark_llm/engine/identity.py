@@ -14,7 +14,7 @@ from typing import Any
 
 from spark_llm.engine.thinking import Thinking
 from spark_llm.host.facts import ModelFacts
-from spark_llm.host.model_files import content_hash, describe, loadable_files, module_folders
+from spark_llm.host.model_files import OF_ANOTHER_KIND, content_hash, describe, loadable_files, module_folders
 from spark_llm.host.repositories import adapter_commits, tokenizer_commit
 from spark_llm.host.spec import ServerSpec
 from spark_llm.transport.messages import SIMULATED, ServerInfo
@@ -50,6 +50,7 @@ class ModelProfile:
     commit: str | None
     adapters: tuple[tuple[str, str], ...] = ()
     """The commit of each that is on the Hub. The files of the others are in the identity."""
+    identity_problem: str = ""
 
     def applied_to(self, info: ServerInfo) -> ServerInfo:
         return replace(
@@ -58,6 +59,7 @@ class ModelProfile:
             variant=info.variant or self.variant,
             commit=self.commit,
             adapters=self.adapters,
+            identity_problem=self.identity_problem,
         )
 
 
@@ -82,7 +84,14 @@ def profile(spec: ServerSpec, probed: ModelFacts | None) -> ModelProfile:
         variant,
         model.identity and model.identity.rpartition("@")[2],
         adapter_commits(spec),
+        _identity_problem(model),
     )
+
+
+def _identity_problem(model: ModelFacts) -> str:
+    """Returns why a folder or a repository has no identity. A model from anywhere else has only its name."""
+    is_unread = model.problem in ("unreadable", "rate_limited") and model.detail != OF_ANOTHER_KIND
+    return model.detail or "it could not be read" if is_unread and not model.identity else ""
 
 
 def thinking_of(spec: ServerSpec, model: ModelFacts | None) -> Thinking:

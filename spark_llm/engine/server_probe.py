@@ -14,7 +14,7 @@ import msgspec
 from prometheus_client.parser import text_string_to_metric_families
 
 from spark_llm.engine import chat_frame, markers, versions
-from spark_llm.errors import ConfigError, ServerLostError
+from spark_llm.errors import ConfigError, InferenceError, ServerLostError, out_of_credit
 from spark_llm.transport.messages import (
     CHAT,
     DETOKENIZE,
@@ -57,12 +57,16 @@ def trivial_request(model: str, route: str) -> Request:
     return Request(route, msgspec.json.encode({"model": model, **ROUTES[route].trivial}))
 
 
-def describe(client: httpx.Client, model: str | None) -> ServerInfo:
-    """Raises ConfigError for a wrong key, URL or model, and httpx's errors while the server is not up."""
+def describe(client: httpx.Client, model: str | None, *, needs_list: bool = False) -> ServerInfo:
+    """Raises ConfigError for a wrong key, URL or model, and httpx's errors while the server is not up.
+
+    A key may be allowed to chat and not to list models. Without `needs_list`, only a request can then show it wrong.
+    """
     url = str(client.base_url).rstrip("/")
     response = client.get("/v1/models")
-    if response.status_code in (401, 403):
-        raise ConfigError(f"{url} refused the key (HTTP {response.status_code}). Pass the right api_key.")
+    if response.status_code in (401, 403) and (needs_list or model is None):
+        if_right = "" if needs_list else " If it may not list models, pass model=."
+        raise ConfigError(f"{url} refused the key (HTTP {response.status_code}). Pass the right api_key.{if_right}")
     if response.status_code >= 500 or response.status_code in (408, 429):
         response.raise_for_status()
     try:
@@ -125,7 +129,7 @@ def find_route(client: httpx.Client, address: Address, info: ServerInfo, timeout
         if reply.status == 200:
             return dataclasses.replace(info, route=route, refused_fields=tuple(refused)), reply
         # Some versions refuse a route under HTTP 200.
-        if reply.status in (408, 429) or (response.status_code >= 500 and response.status_code != 501):
+        if reply.status in (402, 408, 429) or (response.status_code >= 500 and response.status_code != 501):
             return info, reply
         refusals.append(reply)
     return info, min(refusals, key=lambda refusal: refusal.status == 404)
@@ -175,7 +179,9 @@ def describe_any(addresses: Sequence[Address], model: str | None, *, may_differ:
         try:
             with connect(address) as client:
                 found = describe(client, info.model if info else model)
-                info = info or _with_route(client, address, found)
+                if info is None or found.owner is None:
+                    routed = _with_route(client, address, found)
+                    info = info or routed
                 if not may_differ:
                     _check_weights(info, found, address)
         except httpx.HTTPError as error:
@@ -195,6 +201,10 @@ def _with_route(client: httpx.Client, address: Address, info: ServerInfo) -> Ser
         return with_chat_template(client, info)
     if reply.status in (401, 403):
         raise ConfigError(f"{client.base_url} refused the key: {reply.reason}. Pass the right api_key.")
+    if reply.status == 402:
+        raise InferenceError(out_of_credit(reply.reason))
+    if address.url.endswith("/serving-endpoints"):  # Databricks
+        info = dataclasses.replace(info, refused_fields=(*info.refused_fields, "pattern"))
     if info.owner is None and reply.status in (400, 404, 405):
         raise ConfigError(f"{client.base_url} does not serve {info.model!r}: {reply.reason}. Check the URL and model=.")
     return with_chat_template(client, info)

@@ -39,6 +39,8 @@ class Evaluation:
     mistakes: DataFrame
     confusion: dict[str, Confusion] = field(default_factory=dict)
     """Rows by their truth and their prediction. That is None where it is null, or no label of the truth's."""
+    failed_rows: dict[str, int] = field(default_factory=dict)
+    """Those that have a truth and no prediction."""
 
     def __repr__(self) -> str:
         rows = [_HEADER, *self._rows()]
@@ -63,6 +65,9 @@ class Evaluation:
     def _notes(self) -> list[str]:
         left_out = f", and {self.rows_without_truth:,} without a truth left out" if self.rows_without_truth else ""
         notes = [f"{counted(self.rows, 'row')}{left_out}."]
+        for name, failed in self.failed_rows.items():
+            if failed:
+                notes.append(f"In {name}, {counted(failed, 'row')} failed or had no answer, and earned nothing.")
         for (first, second), p in self.p_values.items():
             verdict = "more than chance" if p < RISK else "within chance"
             notes.append(f"The difference between {first} and {second} is {verdict} (p = {p:.2g}).")

@@ -85,8 +85,8 @@ def is_running(pid: int, started: float) -> bool:
         return True
 
 
-def find_executor(spec: ServerSpec, task_gpus: Sequence[str] = ()) -> Executor:
-    """A task sees only its own GPUs, so the executor's come from its JVM, or from the barrier's note."""
+def find_process() -> Executor:
+    """Returns this worker's executor, with the GPUs that its JVM names."""
     ancestors = psutil.Process().parents()
     owner, arguments = psutil.Process(os.getppid()), []
     for ancestor in ancestors:
@@ -99,10 +99,14 @@ def find_executor(spec: ServerSpec, task_gpus: Sequence[str] = ()) -> Executor:
     name, host = options.get("--executor-id", "driver"), socket.gethostname()
     # Kubernetes' executors can keep this placeholder on their command line. Each pod has a name of its own.
     identity = host if name == "EXECID" else name, host, owner.pid, start_time(owner.pid)
-    executor = Executor(*identity, scratch if os.path.isdir(scratch) else None, task_gpus=tuple(task_gpus))
-    known = (
-        _read_resources(options.get("--resourcesFile")) or spec.local_gpus or (executor.read_note("gpus") or "").split()
-    )
+    gpus = tuple(_read_resources(options.get("--resourcesFile")))
+    return Executor(*identity, scratch if os.path.isdir(scratch) else None, gpus)
+
+
+def find_executor(spec: ServerSpec, task_gpus: Sequence[str] = ()) -> Executor:
+    """A task sees only its own GPUs, so the executor's come from its JVM, or from the barrier's note."""
+    executor = replace(find_process(), task_gpus=tuple(task_gpus))
+    known = executor.gpu_addresses or spec.local_gpus or (executor.read_note("gpus") or "").split()
     return replace(executor, gpu_addresses=tuple(known or executor.true_task_gpus(os.environ)))
 
 

@@ -12,10 +12,15 @@ import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
+OF_ANOTHER_KIND = "not a folder or a Hugging Face repository"
 _SAMPLE = 1 << 20
+_BYTES_OF_A_TENSOR = 4096
+# On a network disk a read takes milliseconds, and a large model has tens of thousands of tensors.
+_READS_AT_ONCE = 64
 _READ_WHOLE = 128 << 20
 _NOT_LOADED = re.compile(r"^\.|\.(log|out|jsonl|md|png)$|tfevents|^(trainer_state|optimizer|scheduler|rng_state)")
 _TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", "tokenizer_config.json")
@@ -61,18 +66,21 @@ def module_folders(path: Path) -> list[Path]:
 def content_hash(path: Path) -> str:
     """Small files count whole. Of large ones every tensor is sampled, since a fine-tune may change only a few."""
     digest = hashlib.sha256()
-    for file in loadable_files(path):
-        size = file.stat().st_size
-        digest.update(json.dumps([file.name if file != path else "", size]).encode())
-        with file.open("rb") as stream:
-            if size <= _READ_WHOLE:
-                while chunk := stream.read(_SAMPLE):
-                    digest.update(chunk)
-                continue
-            starts = _tensor_middles(stream) if file.suffix == ".safetensors" else []
-            for start in starts or range(0, size, size // 1024):
-                stream.seek(start)
-                digest.update(stream.read(4096))
+    with ThreadPoolExecutor(_READS_AT_ONCE) as pool:
+        for file in loadable_files(path):
+            size = file.stat().st_size
+            digest.update(json.dumps([file.name if file != path else "", size]).encode())
+            with file.open("rb") as stream:
+                if size <= _READ_WHOLE:
+                    while chunk := stream.read(_SAMPLE):
+                        digest.update(chunk)
+                    continue
+                starts = _tensor_middles(stream) if file.suffix == ".safetensors" else []
+                with suppress(OSError, AttributeError):  # else each read fetches megabytes ahead
+                    os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+                read = partial(os.pread, stream.fileno(), _BYTES_OF_A_TENSOR)
+                for sample in pool.map(read, starts or range(0, size, size // 1024)):
+                    digest.update(sample)
     return digest.hexdigest()
 
 
@@ -215,7 +223,7 @@ def describe(model: str, revision: str | None, download_dir: str | None, commit:
     if model.startswith(("/", ".", "~", "dbfs:", "file:", "hdfs:")):
         return {"problem": "missing_path"}
     if ":" in model or model.count("/") > 1 or os.environ.get("VLLM_USE_MODELSCOPE"):
-        return {"problem": "unreadable", "detail": "not a folder or a Hugging Face repository"}
+        return {"problem": "unreadable", "detail": OF_ANOTHER_KIND}
     found = describe_repository(model, commit or revision, download_dir)
     if commit and commit != revision and "config" in found:
         _note_commit(_ref(model, revision, download_dir), commit)

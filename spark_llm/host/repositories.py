@@ -95,4 +95,8 @@ def _source(adapter: Mapping[str, Any]) -> str:
 def served_names(spec: ServerSpec) -> tuple[str, ...]:
     """The model's, and then its adapters'."""
     given = spec.engine_args.get("served_model_name") or spec.model
-    return *([given] if isinstance(given, str) else given), *(adapter["name"] for adapter in _adapters(spec))
+    return *([given] if isinstance(given, str) else given), *adapter_names(spec)
+
+
+def adapter_names(spec: ServerSpec) -> tuple[str, ...]:
+    return tuple(adapter["name"] for adapter in _adapters(spec))

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 from scipy import sparse
-from sparse_dot_topn import sp_matmul_topn
 
 from spark_llm.matching.letters import Array, Matrix, Weights
 
@@ -57,11 +56,11 @@ class TextIndex(Index):
         return self._weights.for_search(values)
 
     def exact(self, queries: Matrix, k: int) -> Hits:
-        return self._best(sp_matmul_topn(queries, self._postings, k), k)
+        return self._best(self._best_products(queries, k), k)
 
     def approximate(self, queries: Matrix, k: int, effort: int) -> Hits:
         rarest = self._rarest(queries, _LEAST_POSTINGS << effort)
-        shortlists = sp_matmul_topn(rarest, self._postings, _shortlist(k, effort))
+        shortlists = self._best_products(rarest, _shortlist(k, effort))
         query = np.zeros(queries.shape[1], np.float32)
         for row in range(queries.shape[0]):
             own, listed = (slice(*matrix.indptr[row : row + 2]) for matrix in (queries, shortlists))
@@ -69,6 +68,11 @@ class TextIndex(Index):
             shortlists.data[listed] = self._rows[shortlists.indices[listed]] @ query
             query[queries.indices[own]] = 0
         return self._best(shortlists, k)
+
+    def _best_products(self, queries: Matrix, count: int) -> Matrix:
+        from sparse_dot_topn import sp_matmul_topn
+
+        return sp_matmul_topn(queries, self._postings, count)
 
     def _rarest(self, queries: Matrix, postings: int) -> Matrix:
         """Each query's features, from the rarest on, until they have this many postings."""

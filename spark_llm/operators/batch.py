@@ -13,7 +13,7 @@ from pyspark.sql.pandas.functions import pandas_udf
 
 from spark_llm import limits
 from spark_llm.driver.backends import Defaults, ServedModels
-from spark_llm.errors import ConfigError
+from spark_llm.errors import ConfigError, did_you_mean
 from spark_llm.log import logger
 from spark_llm.operators.task import (
     Priced,
@@ -106,7 +106,14 @@ def _stood_in_for(named: Sequence[Row], models: ServedModels) -> str | None:
             f"The lines name several models that are not served: {', '.join(others[:10])}. One model would answer for "
             f"all of them. Run each model's lines by themselves. Served: {', '.join(models.names[:10])}."
         )
-    return others[0] if others and len(named) == 1 and models.stands_in else None
+    if not others or len(named) > 1:
+        return None
+    if models.adapters:
+        raise ConfigError(
+            f"The lines name the model {others[0]!r}, which is not served.{did_you_mean(others[0], models.names)} This "
+            f"server has adapters, so its base model cannot stand in. Name one of: {', '.join(models.names[:10])}."
+        )
+    return others[0] if models.stands_in else None
 
 
 def _for_the_served_model(

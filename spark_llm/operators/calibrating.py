@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -34,7 +35,7 @@ def check(calibrate: bool | DataFrame, recipe: TextRecipe, synonyms: Mapping[str
         return
     try:
         plan.check_columns(calibrate, _for_calibrating(recipe))
-        truth = _truth(calibrate, synonyms)
+        calibrate, truth = _labelled(calibrate), _truth(calibrate, recipe, synonyms)
     except ConfigError as error:
         raise ConfigError(f"calibrate= needs the template's columns and `label`. {error}") from None
     found = [row[0] for row in calibrate.select(truth).take(limits.CALIBRATION_ROWS + 1)]
@@ -65,7 +66,7 @@ def correction(
     if calibrate is True:
         found = calibration.from_empty_texts(_answers(runner, answered, F.lit(""))[0])
         return Correction(found.scale, found.biases.tolist())
-    logs, names = _answers(runner, answered, _truth(answered, synonyms))
+    logs, names = _answers(runner, answered, _truth(answered, recipe, synonyms))
     labels = list(recipe.options.get("choices") or ())
     trial = calibration.from_labelled_rows(logs, np.array([labels.index(name) for name in names]))
     logger.info(
@@ -79,7 +80,7 @@ def correction(
 def rows_to_ask(spark: SparkSession, calibrate: bool | DataFrame, recipe: TextRecipe) -> tuple[DataFrame, TextRecipe]:
     asking = _for_calibrating(recipe)
     if not isinstance(calibrate, bool):
-        return calibrate, asking
+        return _labelled(calibrate), asking
     assert recipe.template
     names = tuple(f"field_{at}" for at in range(len(recipe.fields)))
     rows = spark.range(1, numPartitions=1).select(*(F.lit(_WITHOUT_CONTENT).alias(name) for name in names))
@@ -92,11 +93,26 @@ def _for_calibrating(recipe: TextRecipe) -> TextRecipe:
     return replace(recipe, options=options, correction=Correction())
 
 
-def _truth(labelled: DataFrame, synonyms: Mapping[str, str]) -> Column:
-    truth = given = inputs.column_of(labelled, "label", "It").cast("string")
-    for synonym, label in synonyms.items():
-        truth = F.when(F.lower(given) == synonym, label).otherwise(truth)
-    return truth
+def _as_typed(rows: DataFrame) -> Column:
+    """Returns each row's label without the white space round it."""
+    label = inputs.column_of(rows, "label", "It").cast("string")
+    return F.regexp_replace(label, r"^[\s\p{Z}]+|[\s\p{Z}]+$", "")
+
+
+def _labelled(rows: DataFrame) -> DataFrame:
+    """Leaves out the rows that nobody has labelled."""
+    return rows.where(_as_typed(rows) != "")
+
+
+def _truth(labelled: DataFrame, recipe: TextRecipe, synonyms: Mapping[str, str]) -> Column:
+    """Returns each row's label as the call spells it. Its case counts only where two labels differ in that alone."""
+    labels, given = recipe.options.get("choices") or (), _as_typed(labelled)
+    uses = Counter(label.strip().lower() for label in labels)
+    spellings = {**synonyms, **{label.strip().lower(): label for label in labels if uses[label.strip().lower()] == 1}}
+    if not spellings:
+        return given
+    known = F.map_from_arrays(*(F.array(*map(F.lit, texts)) for texts in (spellings, spellings.values())))
+    return F.coalesce(F.try_element_at(known, F.lower(given)), given)
 
 
 def _answers(runner: Runner, answered: DataFrame, truth: Column) -> tuple[Array, list[str]]:

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import importlib.util
+import socket
+import sys
 from collections.abc import Sequence
+from functools import partial
 from numbers import Integral
 from typing import Any
 
-from pyspark.sql import Column, DataFrame, types
+from pyspark.sql import Column, DataFrame, SparkSession, types
 from pyspark.sql import functions as F
 
 from spark_llm import limits
+from spark_llm.cluster import jobs
 from spark_llm.errors import ConfigError, first_line
 from spark_llm.rows.options import shown
 from spark_llm.table import inputs
@@ -23,6 +28,21 @@ Paired = Column | str | tuple[Column | str, Column | str]
 def check_neighbours(argument: str, count: object) -> None:
     if isinstance(count, bool) or not isinstance(count, Integral) or not 1 <= int(count) <= limits.NEIGHBOURS:
         raise ConfigError(f"{argument} must be a whole number from 1 to {limits.NEIGHBOURS:,}, not {shown(count)}.")
+
+
+def check_packages(spark: SparkSession, features: object) -> None:
+    """Raises ConfigError if the driver or an executor lacks the package that the search needs."""
+    check = partial(_check_package, "sparse_dot_topn" if features is None else "faiss")
+    check()
+    jobs.run_tasks(spark, check, 1, "check the packages")
+
+
+def _check_package(module: str) -> None:
+    if importlib.util.find_spec(module) is None:
+        raise ConfigError(
+            f"This call needs {module}, which {sys.executable} on {socket.gethostname()} lacks. Install the extra "
+            "spark-llm-batch[matching] on the driver and on the executors."
+        )
 
 
 def for_each_side(argument: str, given: Any) -> tuple[Any, Any]:

@@ -36,7 +36,6 @@ from spark_llm.table.outcome import Result
 from spark_llm.table.runner import Requests, Runner
 from spark_llm.table.schemas.conversion import output_schema
 
-_TOKENS = ("prompt_tokens", "completion_tokens")
 _SMALLEST_USUAL_CONTEXT = 2048
 
 
@@ -145,20 +144,16 @@ def _of_long_documents(runner: Runner, chunks: DataFrame, recipe: DocumentRecipe
     """Each one's IDENTITY and `answer`. One with a failed chunk has that chunk's error, and is not merged."""
     answered = runner.answer_aside(chunks, ChunkRecipe.of(recipe)).withColumnRenamed("_spark_llm_answer", "chunk")
     in_order = "array_join(sort_array(collect_list(struct(number, chunk.value))).value, ',')"
-    aggregates = [f"concat('[', {in_order}, ']') as json", "min(chunk.error) as error", "every(chunk.reused) as reused"]
-    aggregates += [f"int(sum(chunk.{name})) as {name}" for name in _TOKENS]
-    each = runner.workspace.keep(answered.groupBy(*IDENTITY).agg(*map(F.expr, aggregates)))
+    aggregates = F.expr(f"concat('[', {in_order}, ']') as json"), F.expr("min(chunk.error) as error")
+    each = runner.workspace.keep(answered.groupBy(*IDENTITY).agg(*aggregates, *columns.costs_of_parts("chunk")))
     rows = runner.read(each.where("error is null").drop("error"), {"answer": MergeRecipe.of(recipe)})
     runner.resolve(requests := runner.requests(rows), is_limited=False)  # most merges send nothing
-    runner.count_as_asked(runner.workspace.totals(each, failed="count_if(error is not null and not reused)").failed)
-    failed = columns.empty_details(recipe).withField("error", F.col("error")).withField("reused", F.col("reused"))
+    runner.count_as_asked(runner.workspace.totals(each, failed="count_if(error is not null and not all_reused)").failed)
+    failed = runner.failure(recipe, F.col("error"), F.concat_ws(" ", "key", "draw")).withField("reused", F.lit(True))
     both = runner.stage(rows, requests).unionByName(
         each.where("error is not null").withColumn("answer", failed).drop("error")
     )
-    answer = F.col("answer")
-    for name in _TOKENS:
-        answer = answer.withField(name, F.expr(f"coalesce(answer.{name}, 0) + {name}"))
-    return both.select(*IDENTITY, answer.alias("answer"))
+    return both.select(*IDENTITY, columns.with_costs_of_parts(F.col("answer")).alias("answer"))
 
 
 def _report_evidence(runner: Runner, result: Result) -> None:

@@ -11,6 +11,7 @@ from pyspark.sql import Column, DataFrame
 
 from spark_llm.cascade.loop import Finding, find_rule
 from spark_llm.cascade.targets import Rule, Target
+from spark_llm.display import counted
 from spark_llm.driver.backends import Defaults
 from spark_llm.errors import ConfigError
 from spark_llm.log import logger
@@ -23,6 +24,7 @@ from spark_llm.operators.task import (
     template_argument,
 )
 from spark_llm.operators.text_recipes import check_together, parse_template
+from spark_llm.rows.conditions import digest
 from spark_llm.rows.options import Flag
 from spark_llm.rows.recipe import Recipe
 from spark_llm.rows.text.correction import Correction
@@ -84,12 +86,15 @@ class Labelling(Task):
     def labelled(self, runner: Runner, df: DataFrame, recipes: Mapping[str, Recipe]) -> tuple[Result, Finding]:
         (output, recipe), target = _only(recipes), self.target
         recipe = replace(recipe, correction=self.correction(runner, recipe))
-        table = CascadeTable(
-            runner, df, output, recipe, classifier_input(df, recipe, self.features) if target else None
-        )
+        features = classifier_input(df, recipe, self.features) if target else None
+        table = CascadeTable(runner, df, output, recipe, features, _rules_of_a_guess(target, recipe.correction))
+        if table.settled_rows:
+            logger.info(
+                "An earlier call has settled %s. The promise for those stands.", counted(table.settled_rows, "row")
+            )
         finding = find_rule(table, target) if target else Finding(Rule())
         if finding.why_none:
-            logger.info("%s, so the model gets every row.", finding.why_none)
+            logger.info("%s, so the model gets every %s.", finding.why_none, "new row" if table.settled_rows else "row")
         result = table.finish(finding.rule)
         if finding.sample:
             counts = result.outcomes[0].counts
@@ -102,8 +107,8 @@ class Labelling(Task):
 
     def _report_counts(self, runner: Runner, result: Result, recipe: TextRecipe) -> None:
         labels, is_ranking = recipe.options.get("choices") or (), recipe.correction and recipe.correction.threshold == 0
-        counted = result.rows.where("answer_0.value is not null").groupBy("answer_0.value").count()
-        counts = Counter({**dict.fromkeys(labels, 0), **dict(runner.workspace.collect(counted))})
+        by_label = result.rows.where("answer_0.value is not null").groupBy("answer_0.value").count()
+        counts = Counter({**dict.fromkeys(labels, 0), **dict(runner.workspace.collect(by_label))})
         listed = ", ".join(f"{label} {count:,}" for label, count in counts.most_common(LABELS_SHOWN))
         logger.info("Rows for each label: %s%s.", listed, ", ..." if len(counts) > LABELS_SHOWN else "")
         ((label, most),) = counts.most_common(1)
@@ -132,6 +137,14 @@ class Labelling(Task):
     @property
     def about(self) -> dict[str, Any]:
         return {"verb": self.verb, "template": self.template}
+
+
+def _rules_of_a_guess(target: Target | None, correction: Correction | None) -> str:
+    """Returns a hash of the promise and of the correction. It is in the keys of stored guesses."""
+    numbers = [float(one) for one in vars(target).values()] if target else []
+    if correction:  # rounded, since another machine may fit it with other last digits
+        numbers += [round(one, 4) for one in (correction.scale, *(correction.biases or ()))]
+    return digest([numbers, correction and correction.threshold])
 
 
 def _only(recipes: Mapping[str, Recipe]) -> tuple[str, TextRecipe]:

@@ -14,7 +14,7 @@ from spark_llm.display import counted
 from spark_llm.driver.backends import Defaults
 from spark_llm.errors import ConfigError
 from spark_llm.log import logger
-from spark_llm.operators.compared import SIDES, check_neighbours
+from spark_llm.operators.compared import SIDES, check_neighbours, check_packages
 from spark_llm.operators.task import Priced, argument, check_share
 from spark_llm.operators.yes_or_no import YesOrNo
 from spark_llm.rows.options import OF_FREE_ANSWERS, Flag, TextOptions, is_column, names_of
@@ -98,7 +98,9 @@ class Matching(YesOrNo):
         return left.limit(3).crossJoin(right.limit(1))
 
     def prepared(self, df: DataFrame, defaults: Defaults) -> tuple[DataFrame, dict[str, Recipe]]:
-        return df, super().prepared(df, defaults)[1]
+        recipes = super().prepared(df, defaults)[1]
+        check_packages(df.sparkSession, self.features)
+        return df, recipes
 
     def run(self, runner: Runner, df: DataFrame, recipes: Mapping[str, Recipe]) -> Result:
         (recipe,), workspace = recipes.values(), runner.workspace

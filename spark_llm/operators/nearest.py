@@ -11,7 +11,7 @@ from pyspark.sql import functions as F
 from spark_llm.cluster import jobs
 from spark_llm.cluster.executors import read_layout
 from spark_llm.errors import ConfigError
-from spark_llm.operators.compared import SIDES, Paired, check_neighbours, for_each_side, two_tables
+from spark_llm.operators.compared import SIDES, Paired, check_neighbours, check_packages, for_each_side, two_tables
 from spark_llm.operators.task import check_frame
 from spark_llm.table import executor_copies, inputs
 from spark_llm.table.matching.search import Search
@@ -45,6 +45,7 @@ def nearest(
         named = zip(SIDES, (left, right), for_each_side("text", text), strict=True)
         fields = [[inputs.column_of(df, name, f"text ({side})")] for side, df, name in named]
     tables, spark = two_tables(left, right, fields, features, on), left.sparkSession
+    check_packages(spark, features)
     with ExitStack() as held:
         held.enter_context(jobs.cancelled_on_error(spark))
         workspace = Workspace(spark, held)

@@ -15,7 +15,7 @@ from pyspark.sql import functions as F
 
 from spark_llm.cluster import jobs
 from spark_llm.driver.backends import Defaults
-from spark_llm.errors import ROW_ERROR_KINDS, ConfigError, InferenceError, leaving_task
+from spark_llm.errors import ROW_ERROR_KINDS, ConfigError, leaving_task
 from spark_llm.operators.task import (
     Priced,
     Task,
@@ -38,7 +38,7 @@ from spark_llm.rows.options import (
 from spark_llm.rows.recipe import Recipe
 from spark_llm.rows.template import Template
 from spark_llm.rows.text.generation import USUAL_TOKENS
-from spark_llm.rows.text.packing import CONTEXT_IF_UNKNOWN, LEAST_CHUNK_TOKENS
+from spark_llm.rows.text.packing import CONTEXT_IF_UNKNOWN, LEAST_CHUNK_TOKENS, SEPARATOR
 from spark_llm.rows.text.summary_parts import FinalRecipe, PartRecipe, bare_shots
 from spark_llm.stats import row_failure
 from spark_llm.table import chunks, columns, groups, inputs, plan, session_settings
@@ -91,16 +91,17 @@ class Summarize(Task):
 
     def run(self, runner: Runner, df: DataFrame, recipes: Mapping[str, Recipe]) -> Result:
         tree = _Tree(self, runner, df, recipes[self.output])
-        texts, failures, wholes = tree.texts, [tree.refused], []
-        level = tree.level(texts, None)
+        failures, wholes, parts = [tree.refused], [], []
+        level = tree.level(tree.texts, None)
         while level.part_count:
             wholes.append(level.wholes)
-            answered = runner.workspace.keep(tree.answered(level.parts, tree.for_parts(level.wording)))
+            parts.append(answered := runner.workspace.keep(tree.answered(level.parts, tree.for_parts(level.wording))))
             failures.append(answered.where("answer.error is not null").selectExpr("group", "answer.error"))
-            level = tree.level(
-                tree.without(failures[-1], answered.selectExpr("group", "order", "answer.value as text")), level
-            )
-        return tree.finish(tree.answered(plan.union([*wholes, level.wholes]), tree.final), plan.union(failures))
+            texts = tree.without(failures[-1], answered.selectExpr("group", "order", "answer.value as text"))
+            level = tree.level(texts, level)
+            failures += level.failures
+        answers = tree.answered(plan.union([*wholes, level.wholes]), tree.final)
+        return tree.finish(answers, plan.union(failures), parts)
 
     def priced(self, runner: Runner, df: DataFrame, recipes: Mapping[str, Recipe]) -> Priced:
         tree = _Tree(self, runner, df, recipes[self.output])
@@ -110,6 +111,18 @@ class Summarize(Task):
         # A group with a new part needs a new answer, and each level has at most a third of the chunks of the last.
         new_parts = requests[1].load.requests
         return Priced(tree.seen.rows, requests, min(new_parts, level.split_groups) + math.floor(new_parts / 6))
+
+    def preview(self, df: DataFrame, recipe: Recipe, count: int, characters: int) -> tuple[int, list[str]]:
+        """Returns the number of groups, and the prompts of the first `count` with their texts cut to `characters`."""
+        by, order_by = _listed(df, self.by, "by"), _listed(df, self.order_by, "order_by")
+        rows = groups.with_group(groups.texts(df, recipe, by, order_by))
+        place = "row_number() over (partition by group order by order, text) as place"
+        starts = rows.where("text is not null").selectExpr("group", f"left(text, {characters + 1}) text", place)
+        in_order = F.expr("sort_array(collect_list(struct(place, text))).text as texts")
+        first = starts.where(f"place <= {characters}").groupBy("group").agg(in_order)
+        texts = [SEPARATOR.join(row.texts) for row in first.orderBy("group").take(count)]
+        shown = [text if len(text) <= characters else f"{text[:characters]} ..." for text in texts]
+        return rows.select("group").distinct().count(), [f"{text}\n\n{self.instruction}" for text in shown]
 
     @property
     def about(self) -> dict[str, Any]:
@@ -132,8 +145,11 @@ class _Level:
     """The same for each chunk of the other groups."""
     wording: str
     part_count: int
-    part_bytes: int
     split_groups: int
+    sizes: DataFrame
+    """The `chunks` and `bytes` of each `group` that has parts."""
+    failures: Sequence[DataFrame]
+    """The `group` and `error` of those whose partial answers have not got shorter, if there are any."""
 
 
 class _Tree:
@@ -183,26 +199,26 @@ class _Tree:
         settings = session_settings.for_requests(min(self._size, chunks.segment_bytes(self._budget)) / 64, 1)
         with session_settings.tuned(workspace.spark, settings):
             packed = workspace.keep(chunks.chunks(segments, self._budget, self._runner.deployment.connector))
-            count, size, split = workspace.totals(
-                packed.where("not is_whole"),
-                count="count(*)",
-                size="coalesce(sum(octet_length(text)), 0)",
-                split="approx_count_distinct(group, 0.02)",
+            split_ones = packed.where("not is_whole").groupBy("group")
+            sizes = split_ones.agg(F.expr("count(*) as chunks"), F.expr("sum(octet_length(text)) as bytes"))
+            sizes = workspace.keep(_with_stuck_groups(sizes, below))
+            count, split, stuck = workspace.totals(
+                sizes,
+                count="coalesce(sum(if(error is null, chunks, 0)), 0)",
+                split="count_if(error is null)",
+                stuck="count(error)",
             )
-        if below and count >= below.part_count and size > _MUST_SHRINK_TO * below.part_bytes:
-            raise InferenceError(
-                f"The partial answers do not get shorter: those for {below.part_count:,} chunks fill {count:,} chunks. "
-                "Ask for a short answer in the instruction, or raise chunk_tokens."
-            )
+        failures = [sizes.where("error is not null").select("group", "error")] if stuck else []
+        if failures:
+            packed = self.without(failures[0], packed)
 
         def prompts(some: str, wording: str) -> DataFrame:
             return packed.where(some).select("group", "order", F.concat("text", F.lit(wording)).alias("prompt"))
 
         for_wholes = (_OF_ANSWERS if below else "\n\n") + self._task.instruction
         for_parts = (_OF_ANSWERS if below else _OF_A_PART) + self._task.instruction
-        return _Level(
-            prompts("is_whole", for_wholes), prompts("not is_whole", for_parts), for_parts, count, size, split
-        )
+        wholes, parts = prompts("is_whole", for_wholes), prompts("not is_whole", for_parts)
+        return _Level(wholes, parts, for_parts, count, split, sizes, failures)
 
     def for_parts(self, wording: str) -> PartRecipe:
         """The user's limit and shape are those of the final answer alone."""
@@ -221,10 +237,17 @@ class _Tree:
         self._counts["rows"] += requests.rows
         return runner.stage(rows, requests).select("group", "order", "answer")
 
-    def finish(self, answers: DataFrame, failures: DataFrame) -> Result:
-        failed = columns.empty_details(self.final).withField("error", F.min("error"))
+    def finish(self, answers: DataFrame, failures: DataFrame, parts: Sequence[DataFrame]) -> Result:
+        """`parts` has the answers for each level's chunks."""
+        failed = self._runner.failure(self.final, F.min("error"), F.col("group"))
         failures = failures.groupBy("group").agg(failed.alias("answer"))
         answers = answers.select("group", "answer").unionByName(failures)
+        if parts and self._task.options.get("details"):
+            costs = plan.union(parts).groupBy("group").agg(*columns.costs_of_parts("answer"))
+            # A group that failed in a part has made no request of its own.
+            is_free = F.expr("answer.reused or (answer.origin.subject <=> group and all_reused is not null)")
+            answer = columns.with_costs_of_parts(F.col("answer").withField("reused", is_free))
+            answers = answers.join(costs.hint("merge"), "group", "left").select("group", answer.alias("answer"))
         aggregates = "first(keys) as keys", "count(*) as weight", "sum(hash) as hash", "count(text) > 0 as has_text"
         each = self._rows.groupBy("group").agg(*map(F.expr, aggregates))
         keys = [f"keys.k{at} as c{at}" for at in range(len(self._names))]
@@ -232,7 +255,8 @@ class _Tree:
         done = done.selectExpr(
             *keys, "answer as answer_0", "weight", "hash", "has_text and answer is null as is_missing"
         )
-        return self._runner.finish(done, self._names, {self._task.output: self._task.options}, self.seen, self._tally)
+        new = {self._task.output: (self._runner.part_of(self.final), self._task.options)}
+        return self._runner.finish(done, self._names, new, self.seen, self._tally)
 
     def _tally(self, outcomes: Sequence[Outcome]) -> Tally:
         """A request counts as a row, and so does a row that failed before it became one."""
@@ -254,6 +278,21 @@ class _Tree:
                 f"{context or CONTEXT_IF_UNKNOWN:,}. Lower max_tokens, or raise max_model_len or chunk_tokens."
             )
         return budget
+
+
+def _with_stuck_groups(sizes: DataFrame, below: _Level | None) -> DataFrame:
+    """Adds an `error` for each group whose partial answers are no fewer than its chunks were, and hardly shorter."""
+    message = (
+        "The partial answers do not get shorter: those for %s chunks fill %s chunks. Ask for a short answer in the "
+        "instruction, or raise chunk_tokens."
+    )
+    if below is None:
+        return sizes.selectExpr("*", "cast(null as struct<kind: string, message: string>) as error")
+    before = below.sizes.selectExpr("group", "chunks as chunks_before", "bytes as bytes_before")
+    is_stuck = F.expr(f"chunks >= chunks_before and bytes > {_MUST_SHRINK_TO} * bytes_before")
+    said = F.format_string(message, "chunks_before", "chunks")
+    error = F.when(is_stuck, F.struct(F.lit("invalid_output").alias("kind"), said.alias("message")))
+    return sizes.join(before.hint("merge"), "group").select("group", "chunks", "bytes", error.alias("error"))
 
 
 def _measure(connector: Connector, recipe: Recipe, wording: str) -> tuple[int | None, int]:

@@ -13,7 +13,7 @@ from pyspark.sql import DataFrame
 
 from spark_llm.driver.backends import Backend, Defaults, ServedModels
 from spark_llm.errors import ConfigError, check_seconds
-from spark_llm.rows.options import Flag, checked
+from spark_llm.rows.options import Flag, check_fixed_size, checked
 from spark_llm.rows.recipe import Recipe
 from spark_llm.rows.text.packing import LEAST_CHUNK_TOKENS
 from spark_llm.table import plan
@@ -61,6 +61,8 @@ class Task(ABC):
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "options", checked(self.options, self.option_names, self.verb))
+        arguments = {one.name: getattr(self, one.name) for one in fields(self) if one.name != "options"}
+        check_fixed_size({**arguments, **self.options})
         self.check()
 
     @classmethod
@@ -105,7 +107,10 @@ class Task(ABC):
         check_frame(df)
         rows, recipes = self.prepared(df, backend.defaults(df.sparkSession))
         with Runner(df.sparkSession, backend, settings, self.about) as runner:
-            return self.run(runner, rows, recipes)
+            result = self.run(runner, rows, recipes)
+            if result.error() is None:
+                runner.verdicts.accept()
+            return result
 
 
 def call_settings(

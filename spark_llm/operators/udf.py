@@ -3,41 +3,47 @@
 from __future__ import annotations
 
 import dataclasses
+import hashlib
 import secrets
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from pyspark import TaskContext
 from pyspark.sql import Column, types
-from pyspark.sql import functions as F
 from pyspark.sql.pandas.functions import pandas_udf
 
 from spark_llm.cluster import spark_internals
 from spark_llm.cluster.executors import read_settings
 from spark_llm.driver.backends import Backend, Defaults
-from spark_llm.errors import ConfigError, as_raised_in_task, did_you_mean, leaving_task
+from spark_llm.errors import ConfigError, did_you_mean, leaving_task
+from spark_llm.log import logger
 from spark_llm.operators.text_recipes import check_together, parse_template, text_recipe
-from spark_llm.rows.answering import Answering
-from spark_llm.rows.options import CommonOptions, EmbedOptions, TextOptions, checked, names_of
+from spark_llm.rows.options import CommonOptions, EmbedOptions, TextOptions, check_fixed_size, checked, names_of
 from spark_llm.rows.pooling import ScoreRecipe, VectorRecipe
 from spark_llm.rows.recipe import Recipe
 from spark_llm.rows.template import names_in_braces
+from spark_llm.rows.typed.structured import with_timestamps
 from spark_llm.table import inputs
-from spark_llm.table.columns import column_type, column_values
-from spark_llm.table.fixed_texts import not_a_template, refuse_fields_in
-from spark_llm.table.worker.partition import answer_batches, within_error_rate
-from spark_llm.table.worker.replay import Replay
+from spark_llm.table.columns import column_shape, column_type, column_values
+from spark_llm.table.fixed_texts import refuse_fields_in
+from spark_llm.table.schemas.conversion import spark_type
+from spark_llm.table.worker import sql_timestamps
+from spark_llm.table.worker.lazy_column import LazyColumn
+from spark_llm.table.worker.replay import Use
+from spark_llm.worker.answer_store import StoreOwner
 from spark_llm.worker.connectors import Connector, SupervisorConnector
 
 _TIME_ZONE = "spark.sql.session.timeZone"
+_SECRET_WITHOUT_A_LINK = secrets.token_bytes(32)
 
 
 def udf(backend: Backend, template: str | None, options: Mapping[str, Any]) -> LLMFunction:
     given, defaults = checked(options, names_of(TextOptions), "udf"), backend.defaults()
+    check_fixed_size({"template": template, **given})
     check_together(given)
     recipe = text_recipe(None if template is None else parse_template(template, given), given, defaults)
     if recipe.template:
@@ -55,64 +61,50 @@ def score_udf(backend: Backend, options: Mapping[str, Any]) -> LLMFunction:
 
 def _function(recipe: Recipe, backend: Backend, defaults: Defaults) -> LLMFunction:
     spark, connector = defaults.spark, backend.connector
-    # Answers would cross the network unencrypted on their way to the driver.
-    can_replay = bool(spark and connector.link and not read_settings(spark).encrypts_traffic)
+    if connector.link is None and (names := list(names_in_braces(recipe.options.get("system") or ""))):
+        logger.warning("system is not a template, so {%s} is sent as it is, even if a column has that name.", names[0])
+    # Answers would cross the network unencrypted on their way to another executor's store.
+    shares_answers = bool(spark and connector.link and not read_settings(spark).encrypts_traffic)
     # Else nothing would keep an Endpoint from contradicting itself when Spark evaluates a filter twice.
-    may_repeat = can_replay or isinstance(connector, SupervisorConnector)
+    is_deterministic = recipe.is_repeatable and (shares_answers or isinstance(connector, SupervisorConnector))
+    column = LazyColumn(recipe, connector)
+    use = Use(column.call, _store_owner(connector), stores_answers=shares_answers or connector.link is None)
     time_zone = (spark.conf.get(_TIME_ZONE) if spark else None) or "UTC"
-    return _Uncalled(_Evaluation(recipe, connector, can_replay, time_zone), recipe.is_repeatable and may_repeat)
+    return _Uncalled(column, use, time_zone, is_deterministic)
 
 
-@dataclass(frozen=True)
-class _Evaluation:
-    """What a UDF does in a Python worker."""
-
-    recipe: Recipe
-    connector: Connector
-    can_replay: bool
-    time_zone: str
-    call: str = field(default_factory=lambda: secrets.token_hex(6))
-
-    def values(
-        self, name: str | None, batches: Iterable[list[Any]], decode: Callable[[Any], list[Any]]
-    ) -> Iterator[list[Any]]:
-        """Within one query, evaluations with the same `name` give a row the same answer."""
-        recipe, connector, context = self.recipe, self.connector, TaskContext.get()
-        time_zone = (context.getLocalProperty(_TIME_ZONE) if context else None) or self.time_zone
-        replay = Replay(recipe, connector.link if self.can_replay and name else None, name or "", decode)
-        batches = answer_batches(
-            lambda transport: Answering(recipe, transport, decode),
-            connector,
-            self.call,
-            replay.recalled(batches),
-            rows_per_request=recipe.rows_per_request,
-            flush=spark_internals.flush_worker_output,
-        )
-        answered = map(replay.recorded, batches)
-        with leaving_task():
-            for answers in within_error_rate(answered, recipe.options.get("max_error_rate"), connector, self.call):
-                yield column_values(answers, recipe, time_zone)
+def _store_owner(connector: Connector) -> StoreOwner | None:
+    """Returns None for an Endpoint without a link to the driver, since nothing would end its stores."""
+    link = connector.link
+    if isinstance(connector, SupervisorConnector):
+        secret = link.secret if link else _SECRET_WITHOUT_A_LINK
+        return StoreOwner(connector.lease.id, secret, link, f"stopped-{connector.lease.id}")
+    return StoreOwner(link.recipient, link.secret, link, None) if link else None
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class LLMFunction:
     """Call it on columns, or pass it to `spark.udf.register`, which reads the camel-case attributes."""
 
-    _evaluation: _Evaluation
+    _column: LazyColumn
+    _use: Use
+    _time_zone: str
     deterministic: bool = True
+    _python_udfs: dict[str, Any] = field(default_factory=dict, init=False)
 
     def __call__(self, *columns: Column | str, **rebound: Column | str) -> Column:
-        recipe = self._recipe
-        request = inputs.request(recipe, self._bind(columns, rebound), recipe.option_columns)
-        for name in names_in_braces(recipe.options.get("system") or ""):
-            # Only Spark knows which columns the UDF will stand beside.
-            is_column = F.typeof(F.struct("*")).rlike(rf"(?i)[<,]`?\Q{name}\E`?:")
-            refusal = F.raise_error(as_raised_in_task(not_a_template("system", name)))
-            request = F.when(is_column, refusal).otherwise(request)
-        # Each use of a sampled UDF is a draw of its own.
-        udf = self._python_udf if recipe.is_repeatable else self._new_python_udf(secrets.token_hex(6))
-        result: Column = udf(request)
-        return (result["v"] if isinstance(self.returnType, types.StructType) else result).alias(recipe.name)
+        recipe, fields = self._recipe, self._bind(columns, rebound)
+        if recipe.is_repeatable:  # Spark must see two calls on the same columns as one expression
+            name = hashlib.sha256(f"{self._column.call} {fields}".encode(errors="replace")).hexdigest()[:12]
+            udf = self._python_udfs[name] = self._python_udfs.get(name) or self._python_udf(name)
+        else:  # each use is a draw of its own
+            udf = self._python_udf(secrets.token_hex(6))
+        result: Column = udf(inputs.request(recipe, fields, recipe.option_columns))
+        if isinstance(self.returnType, types.StructType):
+            result = result["v"]
+        if recipe.result.has_timestamps:
+            result = result.cast(self.returnType)
+        return result.alias(recipe.name)
 
     def __repr__(self) -> str:
         return f"<{self._recipe.name}({', '.join(self._recipe.fields)}) -> {self.returnType.simpleString()}>"
@@ -123,7 +115,7 @@ class LLMFunction:
 
     @property
     def evalType(self) -> int:
-        return int(self._python_udf.evalType)
+        return int(self._python_udf("").evalType)
 
     @property
     def func(self) -> Callable[[Iterator[Any]], Iterator[Any]]:
@@ -131,15 +123,18 @@ class LLMFunction:
             raise ConfigError(
                 "where= cannot be registered for SQL. There, pass IF(condition, text, NULL) as the argument."
             )
-        # SQL has one function for all uses, so the draws of a sampled one could not be told apart.
-        values = partial(self._evaluation.values, self._evaluation.call if self._recipe.is_repeatable else None)
-        kind = self.returnType
-        count = len(self._recipe.fields) + len(self._recipe.option_columns)
+        column, recipe, kind, zone = self._column, self._recipe, self.returnType, self._time_zone
+        use = dataclasses.replace(self._use, is_in_sql=True)
+        count = len(recipe.fields) + len(recipe.option_columns)
 
         def in_sql(batches: Iterator[Any]) -> Iterator[Any]:
+            context = TaskContext.get()
+            timestamp = partial(sql_timestamps.for_pandas, (context and context.getLocalProperty(_TIME_ZONE)) or zone)
+            check = partial(with_timestamps, shape=recipe.result, change=timestamp)
+            rows = inputs.from_pandas(spark_internals.with_arrow_input(batches, sql_timestamps.as_text), count)
             with leaving_task():
-                for batch in values(inputs.from_pandas(batches, count), inputs.plain):
-                    yield _to_pandas(batch, kind)
+                for answers in column.answers(use, rows, inputs.plain, check if recipe.result.has_timestamps else None):
+                    yield _to_pandas(column_values(answers, recipe, timestamp), kind)
 
         return in_sql
 
@@ -148,22 +143,22 @@ class LLMFunction:
 
     @property
     def _recipe(self) -> Recipe:
-        return self._evaluation.recipe
+        return self._column.recipe
 
-    @cached_property
-    def _python_udf(self) -> Any:
-        return self._new_python_udf(self._evaluation.call)
-
-    def _new_python_udf(self, name: str) -> Any:
-        values, kind = partial(self._evaluation.values, name), self.returnType
+    def _python_udf(self, name: str) -> Any:
+        """Returns a pandas UDF from a request to its value. Timestamps come as text, since pandas lacks some years."""
+        column, recipe = self._column, self._recipe
+        use = dataclasses.replace(self._use, name=f"{recipe.name}_{name}")
+        kind = spark_type(column_shape(recipe).with_timestamps_as_text())
         # A pandas UDF cannot return a null struct, but it can return a struct that holds one.
         is_wrapped = isinstance(kind, types.StructType)
 
         def function(batches: Iterator[pd.Series]) -> Iterator[pd.Series]:
-            for batch in values((batch.tolist() for batch in batches), inputs.decode):
-                yield _series(batch).to_frame("v") if is_wrapped else _series(batch)  # type: ignore[misc]
+            for answers in column.answers(use, (batch.tolist() for batch in batches), inputs.decode):
+                values = _series(column_values(answers, recipe, lambda moment, _: moment.isoformat()))
+                yield values.to_frame("v") if is_wrapped else values  # type: ignore[misc]
 
-        function.__name__ = self._recipe.name
+        function.__name__ = use.name
         returned = types.StructType().add("v", kind) if is_wrapped else kind
         udf = pandas_udf(function, returned)  # type: ignore[call-overload]
         return udf if self.deterministic else udf.asNondeterministic()

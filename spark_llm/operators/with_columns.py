@@ -37,7 +37,7 @@ class WithColumns(Task):
                 raise ConfigError(
                     f"The column {name!r} is a {type(udf).__name__}. Pass the UDF without calling it: {_EXAMPLE}."
                 )
-            if not udf._evaluation.connector.leads_to(self.connector):
+            if not udf._column.connector.leads_to(self.connector):
                 raise ConfigError(
                     f"The UDF for {name!r} belongs to other servers. Call with_columns on the llm that made it."
                 )

@@ -36,8 +36,10 @@ class Answer:
     """What else must still hold for it to be reused; see `rows/conditions.py`."""
     extras: dict[str, Any] | None = None
     """The values of the recipe's `extra_details`."""
-    is_cached: bool = False
+    is_cached: bool = _column("boolean", False)
     """Whether it came from a cache, and so cost nothing."""
+    is_repeat: bool = False
+    """Whether Spark has given a lazy UDF this row before, so that it has been counted."""
 
     def fail(self, error: RowError) -> Answer:
         self.value = None
@@ -55,6 +57,12 @@ class Answer:
     @property
     def error(self) -> dict[str, str] | None:
         return {"kind": self.error_kind, "message": self.error_message or ""} if self.error_kind else None
+
+    @property
+    def failures(self) -> list[dict[str, str]]:
+        """The errors of its samples under `n`, or else its own, if it has one."""
+        samples = self.extras.get("samples", ()) if self.extras else ()
+        return [sample["error"] for sample in samples if sample["error"]] or ([self.error] if self.error else [])
 
     @property
     def is_skipped(self) -> bool:

@@ -12,7 +12,7 @@ import msgspec
 from spark_llm import limits
 from spark_llm.engine import versions
 from spark_llm.engine.markers import Markers
-from spark_llm.errors import InferenceError, RowError
+from spark_llm.errors import InferenceError, RowError, out_of_credit
 from spark_llm.rows.answer import Answer
 from spark_llm.rows.options import Options
 from spark_llm.transport import replies
@@ -43,7 +43,7 @@ class Refused(RowError):
             kind = "too_long" if reply.status == 413 or replies.says_too_long(reply.body, self.reason) else "bad_input"
         if isinstance(reply.status, int):
             message = f"{_WHAT_HAPPENED[kind]} (HTTP {reply.status}). The server said: {self.reason}"
-        elif reply.status == Failure.NO_ANSWER:
+        elif reply.status in (Failure.NO_ANSWER, Failure.UNREADABLE):
             message = f"The replies for this row held no answer. The server said: {self.reason}"
         else:
             message = self.reason  # no server spoke
@@ -131,6 +131,8 @@ class Answerer:
         try:
             await self.trivial()
         except Refused as refusal:
+            if refusal.status == 402:
+                raise InferenceError(out_of_credit(refusal.reason)) from None
             what = (
                 "crashes the server"
                 if refusal.status == Failure.POISON_ROW

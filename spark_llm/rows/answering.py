@@ -23,8 +23,14 @@ class Answering:
         transport: Transport,
         decode: Callable[[Any], list[Any]],
         conditions: Conditions | None = None,
+        *,
+        check_value: Callable[[Any], object] | None = None,
     ) -> None:
-        """`decode` gives a row's values. `conditions` are for answers that will be stored."""
+        """`decode` gives a row's values. `conditions` are for answers that will be stored.
+
+        `check_value` raises RowError for a value that cannot be handed to Spark.
+        """
+        self._check_value = check_value
         self._answerer = recipe.answerer(transport)
         self._decode = decode
         self._conditions = conditions
@@ -47,6 +53,11 @@ class Answering:
             values = [[]]
             answers = [Answer().fail(error if isinstance(error, RowError) else RowError("bad_input", _TOO_DEEP))]
         for answer, row in zip(answers, values, strict=True):
+            if self._check_value:
+                try:
+                    self._check_value(answer.value)
+                except RowError as error:
+                    answer.fail(error)
             if self._raises and answer.error:
                 raise row_failure(**answer.error)
             if self._conditions:

@@ -233,6 +233,7 @@ def checked(options: Mapping[str, Any], allowed: Collection[str], verb: str) -> 
         if name not in OPTIONS:
             raise ConfigError(f"{verb} has no option {name!r}.{_hint(name, allowed, verb)}")
     given = {name: value for name, value in options.items() if value is not None and value is not OPTIONS[name].default}
+    check_fixed_size(given)
     problems = [
         f"{name} must be {OPTIONS[name].rule[1]}, not {shown(value)}."
         for name, value in given.items()
@@ -256,6 +257,29 @@ def checked(options: Mapping[str, Any], allowed: Collection[str], verb: str) -> 
             if not _is_empty(value) or name == "schema"
         },
     )
+
+
+def check_fixed_size(arguments: Mapping[str, Any]) -> None:
+    """Raises ConfigError if the text that every request would hold is more than one request may."""
+    sizes = {name: _characters(value) for name, value in arguments.items() if name != "schema"}  # it has its own limit
+    if sum(sizes.values()) > limits.ROW_CHARACTERS:
+        largest = max(sizes, key=sizes.__getitem__)
+        raise ConfigError(
+            f"{largest} has {sizes[largest]:,} characters, and all the text in one request may have "
+            f"{limits.ROW_CHARACTERS:,}. Shorten it."
+        )
+
+
+def _characters(value: Any) -> int:
+    size, waiting = 0, [value]
+    for one in waiting:
+        if isinstance(one, str):
+            size += len(one)
+        elif isinstance(one, Mapping | list | tuple):
+            size += len(one)  # so that a value which holds itself ends the loop too
+            if size <= limits.ROW_CHARACTERS:
+                waiting += [*one, *one.values()] if isinstance(one, Mapping) else one
+    return size
 
 
 def _hint(name: str, known: Collection[str], verb: str) -> str:

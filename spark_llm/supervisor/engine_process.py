@@ -114,10 +114,10 @@ class EngineProcess:
             if self.client.get("/health").status_code == 503:
                 return None
             try:
-                info = server_probe.describe(self.client, model)
+                info = server_probe.describe(self.client, model, needs_list=True)
             except ConfigError:
                 # A wrapper may serve the model under a name of its own.
-                info = server_probe.describe(self.client, None)
+                info = server_probe.describe(self.client, None, needs_list=True)
             info, reply = server_probe.find_route(self.client, self.launch.address, info, timeout)
         except ConfigError as error:
             return str(error)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -41,13 +42,27 @@ def decided_by(who: str, answers: DataFrame) -> DataFrame:
 
 
 class CascadeTable:
-    def __init__(self, runner: Runner, df: DataFrame, output: str, recipe: Recipe, features: Column | None) -> None:
-        """`features` is the column that `classifier_input` gave. Without it there is no classifier."""
+    """Rows that an earlier call's cascade has settled keep their labels, and stay out of the samples and the promise.
+
+    The promise then holds for each call's new rows by themselves, and so for the table that they make up.
+    """
+
+    def __init__(
+        self, runner: Runner, df: DataFrame, output: str, recipe: Recipe, features: Column | None, rules: str
+    ) -> None:
+        """`features` is the column that `classifier_input` gave. Without it there is no classifier.
+
+        `rules` stands for all that a guess rests on, besides its request.
+        """
         self._runner, self._workspace, self._recipe = runner, runner.workspace, recipe
         self._labels = F.array(*map(F.lit, recipe.options.get("choices") or ()))
         extras = {} if features is None else {"seed": _seed(df, recipe), "input": features}
         self._rows = runner.read(df, {output: recipe}, extras)
         self._requests = runner.requests(self._rows)
+        self._subject = F.concat_ws(" ", F.lit(f"label {rules}"), *IDENTITY).alias("subject")
+        self.settled_rows = 0
+        if features is not None:
+            self._requests = replace(self._requests, frame=self._with_settled_labels())
         self.requests_avoided = 0
         self._asked = Drawn()
         self._trained_on = 0.0
@@ -99,19 +114,38 @@ class CascadeTable:
     def finish(self, rule: Rule) -> Result:
         """The model gets the rows that the rule leaves undecided. An answer that is stored beats a guess."""
         runner, (part,) = self._runner, self._requests.parts
-        if rule == Rule() and not self._trained_on:
+        if not (self._trained_on or self.settled_rows):
             runner.resolve(self._requests)
             return runner.attach(self._rows, [decided_by("model", runner.answers(self._requests, part))])
-        rest = self._requests.frame.where(f"request is not null and not {self._was_asked}")
-        rest = self._guessed(rest, rule).selectExpr("*", f"if(seed is null, {UNDECIDED}, guessed.label) as label")
-        rest = self._workspace.keep(rest.drop("input", "guessed"))
-        logger.info("The classifier reads the remaining rows.")
-        self.requests_avoided = self._workspace.totals(rest, count=f"count_if(label != {UNDECIDED})")["count"]
+        rest, label = self._requests.frame.where(f"request is not null and not {self._was_asked}"), f"{UNDECIDED}"
+        if self._trained_on:
+            logger.info("The classifier reads the remaining rows.")
+            rest, label = self._guessed(rest, rule), f"if(seed is null, {UNDECIDED}, guessed.label)"
+        rest = self._workspace.keep(
+            rest.selectExpr("*", f"coalesce(settled, {label}) as label").drop("input", "guessed")
+        )
+        guessed = rest.where(f"label != {UNDECIDED}")
+        self.requests_avoided, new = self._workspace.totals(guessed, all="count(*)", new="count_if(settled is null)")
         runner.resolve(self._requests, rest.where(f"label = {UNDECIDED}"))
+        if new and runner.store.keeps_notes:
+            labels = guessed.select(*IDENTITY, "label").hint("merge")
+            promised = self._requests.frame.where("seed is not null").join(labels, list(IDENTITY), "left")
+            runner.store.add_notes(part, promised.select(self._subject, F.expr(f"coalesce(label, {UNDECIDED}) note")))
         guess = columns.empty_details(self._recipe).withField("value", self._labels[F.col("label")])
-        guesses = rest.where(f"label != {UNDECIDED}").select(*IDENTITY, guess.alias("answer"))
+        guesses = guessed.select(*IDENTITY, guess.withField("reused", F.col("settled").isNotNull()).alias("answer"))
         answers = decided_by("model", runner.answers(self._requests, part))
         return runner.attach(self._rows, [answers.unionByName(decided_by("classifier", guesses))])
+
+    def _with_settled_labels(self) -> DataFrame:
+        """Returns the requests with `settled`: an earlier call's guess, or UNDECIDED if it asked the model."""
+        store, requests = self._runner.store, self._requests
+        noted = store.with_notes(requests.parts[0], requests.frame.select("*", self._subject), requests.count)
+        changes = {"settled": F.col("note").cast("int"), "seed": F.when(F.col("note").isNull(), F.col("seed"))}
+        frame = noted.withColumns(changes).drop("subject", "note")
+        if "stored" in frame.columns:  # else no call has come before
+            frame = self._workspace.keep(frame)
+            self.settled_rows = self._workspace.totals(frame, rows="sum(if(settled is null, 0, rows))").rows or 0
+        return frame
 
     @property
     def _was_asked(self) -> str:

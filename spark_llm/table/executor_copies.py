@@ -54,6 +54,12 @@ def kept(
         rdd.unpersist(False)
 
 
+def cached(frame: DataFrame) -> DataFrame:
+    """Returns a copy that is made at its first use and freed with the DataFrame. It needs a classic session."""
+    copy: DataFrame = persist_rows(frame, StorageLevel.DISK_ONLY, keep_lineage=True)[0]
+    return copy
+
+
 def detached(frame: DataFrame, level: StorageLevel) -> DataFrame:
     """A copy without a lineage, which would lead to servers that have been stopped."""
     if not is_connect(frame.sparkSession):

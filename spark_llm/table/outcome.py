@@ -21,35 +21,56 @@ class Outcome:
 
     counts: Counter[str]
     """Under the names that `Stats` has."""
-    asked: ErrorRate
-    asked_now: ErrorRate
-    """Without the rows that a checkpoint answered."""
+    failed_rows: int
     example: tuple[str, str] | None
+    of_the_table: ErrorRate
+    of_open_rows: ErrorRate
+    """Of the rows that no earlier call has returned. Stored answers must not hide a night on which those fail."""
+    calls: Sequence[str]
+    """Those that got the open rows' answers."""
 
     @staticmethod
-    def aggregates(answer: str, has_guesses: bool) -> str:
+    def failed(answer: str, options: Options) -> str:
+        """In SQL, the share of a row that counts as failed: 0 or 1, or under `n` the number of its failed samples."""
+        if samples := options.get("n"):
+            return f"if({answer}.error is null, size({_errors(answer, options)}), {samples})"
+        return f"int({answer}.error is not null)"
+
+    @classmethod
+    def aggregates(cls, answer: str, options: Options, *, has_guesses: bool = False) -> str:
         """In SQL, over a column of `details`."""
         is_asked = f"{answer}.decided_by = 'model'" if has_guesses else f"{answer} is not null"
+        is_open, failed = f"{answer}.origin.call is not null", cls.failed(answer, options)
         conditions = {
             "skipped": f"{answer} is null",
             "asked": is_asked,
-            "asked_now": f"{is_asked} and not {answer}.reused",
-            "failed_now": f"{answer}.error is not null and not {answer}.reused",
+            "open": is_open,
+            "failed_rows": f"{answer}.error is not null",
+            "reused_guesses": f"not ({is_asked}) and {answer}.reused",
             "ended_early": f"{answer}.finish_reason = 'length'",
             "truncated": f"{answer}.truncated",
-            **{kind: f"{answer}.error.kind = '{kind}'" for kind in ROW_ERROR_KINDS},
         }
-        counts = ", ".join(f"count_if({condition}) as {name}" for name, condition in conditions.items())
-        return f"struct(count(*) as rows, {counts}, min({answer}.error) as example)"
+        measures = {name: f"count_if({condition})" for name, condition in conditions.items()}
+        measures.update(rows="count(*)", failed=f"sum({failed})", failed_open=f"sum(if({is_open}, {failed}, 0))")
+        measures.update(calls=f"collect_set({answer}.origin.call)", example=f"min({answer}.error)")
+        for kind in ROW_ERROR_KINDS:
+            measures[kind] = f"count_if({answer}.error.kind = '{kind}')"
+            if "n" in options:
+                measures[kind] = f"sum(size(filter({_errors(answer, options)}, one -> one.kind = '{kind}')))"
+                measures["example"] = f"min(get({_errors(answer, options)}, 0))"
+        return f"struct({', '.join(f'{measure} as {name}' for name, measure in measures.items())})"
 
     @classmethod
     def of(cls, found: Row, options: Options) -> Outcome:
         errors = {f"error.{kind}": found[kind] for kind in ROW_ERROR_KINDS if found[kind]}
         counts = Counter({**errors, "rows": found.rows, "skipped": found.skipped, "truncated": found.truncated})
         counts.update(cut_off=found.ended_early, classifier_rows=found.rows - found.skipped - found.asked)
-        example = found.example and (found.example.kind, found.example.message)
-        asked = ErrorRate(options.get("max_error_rate"), found.asked, sum(errors.values()), ": ".join(example or ()))
-        return cls(counts, asked, replace(asked, rows=found.asked_now, errors=found.failed_now), example)
+        counts.update(reused_rows=found.reused_guesses)
+        example, samples = found.example and (found.example.kind, found.example.message), options.get("n") or 1
+        rate = ErrorRate(options.get("max_error_rate"), example=": ".join(example or ()), counts_samples=samples > 1)
+        of_the_table = replace(rate, rows=samples * found.asked, errors=found.failed or 0)
+        of_open_rows = replace(rate, rows=samples * found.open, errors=found.failed_open or 0)
+        return cls(counts, found.failed_rows, example, of_the_table, of_open_rows, found.calls)
 
     def check(self, options: Options, *, needs_every_row: bool) -> None:
         """With `needs_every_row`, a failed row would not show in the result, so the user must have said what to do."""
@@ -60,13 +81,21 @@ class Outcome:
         if needs_every_row and "on_error" not in options and "max_error_rate" not in options:
             kind, message = self.example
             raise InferenceError(
-                f"{counted(self.asked.errors, 'row')} got no answer. One failed with {kind}: "
+                f"{counted(self.failed_rows, 'row')} got no answer. One failed with {kind}: "
                 f"{without_quotation(message)}\nThis error's `result` has what was decided, and its `failed` has those "
                 "rows. To leave them out without an error, pass on_error='null' or max_error_rate=."
             )
-        # Stored answers must not hide a night on which every row failed, nor a second try a table that was too bad.
-        self.asked_now.check()
-        self.asked.check()
+        self.of_open_rows.check()
+        self.of_the_table.check()
+
+
+def _errors(answer: str, options: Options) -> str:
+    """In SQL, an array of the errors of a row's samples, or else of its own. It is never null."""
+    own = f"array_compact(array({answer}.error))"
+    if "n" not in options:
+        return own
+    of_samples = f"array_compact({answer}.samples.error)"
+    return f"if(size({of_samples}) > 0, {of_samples}, {own})"
 
 
 @dataclass(frozen=True)
@@ -92,17 +121,24 @@ class Result:
         rows = self.rows if where is None else self.rows.where(where)
         return rows.select(*(f"c{at}" for at in range(len(self.names))), *new.values()).toDF(*self.names, *new)
 
-    def judged(self) -> DataFrame:
-        """What the call returns. If too many rows have failed, the InferenceError carries it."""
-        shown = self.table() if self.shown is None else self.shown
+    def error(self) -> InferenceError | None:
+        """Returns the error that the call must raise because of its failed rows, if there is one."""
         try:
             for options, outcome in zip(self.columns.values(), self.outcomes, strict=True):
                 outcome.check(options, needs_every_row=self.needs_every_row)
         except InferenceError as error:
-            first_error = F.coalesce(*(f"answer_{number}.error" for number in range(len(self.columns))))
-            name = "error"
-            while name in map(str.lower, self.names):
-                name = f"_{name}"
-            error.result, error.failed = shown, self.table(first_error.isNotNull(), {name: first_error})
-            raise
-        return shown
+            return error
+        return None
+
+    def judged(self) -> DataFrame:
+        """What the call returns. If too many rows have failed, the InferenceError carries it."""
+        shown = self.table() if self.shown is None else self.shown
+        if (error := self.error()) is None:
+            return shown
+        errors = [_errors(f"answer_{number}", options) for number, options in enumerate(self.columns.values())]
+        first_error = F.expr(f"get(concat({', '.join(errors)}), 0)")
+        name = "error"
+        while name in map(str.lower, self.names):
+            name = f"_{name}"
+        error.result, error.failed = shown, self.table(first_error.isNotNull(), {name: first_error})
+        raise error

@@ -14,7 +14,7 @@ from spark_llm.driver.backends import Capacity
 from spark_llm.errors import ConfigError, first_line
 from spark_llm.rows.recipe import Recipe
 from spark_llm.table import inputs
-from spark_llm.table.columns import IDENTITY, sample_count
+from spark_llm.table.columns import IDENTITY, sample_errors
 from spark_llm.table.fixed_texts import refuse_fields_in
 
 BLOCK_BYTES = 128
@@ -201,11 +201,17 @@ def stacked(rows: DataFrame, parts: Sequence[Part], columns: Sequence[str], shar
 
 
 def without_answered(requests: DataFrame, parts: Sequence[Part]) -> DataFrame:
-    """A row has its `request` or its `stored` record. A request for more samples takes the stored ones along."""
-    wanted = " ".join(f"when {part.number} then {part.recipe.options.get('n') or 0}" for part in parts)
-    if not any("n" in part.recipe.options for part in parts):
+    """A row has its `request` or its `stored` record. A request for further samples takes the stored ones along."""
+    errors, lacking = sample_errors("stored.extras"), []
+    for part in parts:
+        if count := part.recipe.options.get("n"):
+            first = f"slice({errors}, 1, {count})"
+            # With a seed, a sample would fail again in the same way.
+            usable = first if part.recipe.is_repeatable else f"filter({first}, kind -> kind is null)"
+            lacking.append(f"(part = {part.number} and {errors} is not null and size({usable}) < {count})")
+    if not lacking:
         return requests.withColumn("request", F.expr("if(stored is null, request, null)"))
-    lacks = F.expr(f"{sample_count('stored.extras')} < case part {wanted} end")
+    lacks = F.expr(" or ".join(lacking))
     extended = F.expr("""concat(left(request, length(request) - 1), ',"v_earlier":', stored.extras, '}')""")
     request = F.when(F.col("stored").isNull(), F.col("request")).when(lacks, extended)
     return requests.withColumns({"request": request, "stored": F.when(lacks, None).otherwise(F.col("stored"))})

@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
-from pyspark.sql import Column, DataFrame, Row, SparkSession
+from pyspark.sql import Column, DataFrame, Row, SparkSession, Window
 from pyspark.sql import functions as F
 
 from spark_llm.cluster import jobs
@@ -23,11 +23,12 @@ from spark_llm.rows.options import Options
 from spark_llm.rows.recipe import Recipe
 from spark_llm.stats import OF_THE_SERVERS, Counts
 from spark_llm.table import columns, corrections, inputs, plan
-from spark_llm.table.checkpoint.store import CheckpointStore
+from spark_llm.table.checkpoint.store import CheckpointStore, Place
 from spark_llm.table.columns import IDENTITY, RECORD
 from spark_llm.table.outcome import Outcome, Result
 from spark_llm.table.sending import Sending
 from spark_llm.table.store import Store
+from spark_llm.table.verdicts import Verdicts
 from spark_llm.table.workspace import Workspace
 
 CHANGED = (
@@ -52,6 +53,8 @@ class CallSettings:
     checkpoint: str | None = None
     checkpoint_interval: float = 180.0
     max_requests: int | None = None
+    is_unasked: bool = False
+    """Whether the checkpoint is one that the user has not asked for. It reuses only what is provably the same."""
 
 
 @dataclass(frozen=True)
@@ -137,11 +140,12 @@ class Runner:
         self.workspace = Workspace(self._spark, self._held)
         monitor, settings = self._backend.monitor(), self._settings
         self._before = Counter(monitor.counts.total)
-        self._store = Store(self.workspace)
+        self.store = Store(self.workspace, self._call)
         if settings.checkpoint is not None:
-            interval = settings.checkpoint_interval
-            self._store = CheckpointStore(self.workspace, settings.checkpoint, interval, self.deployment, self._about)
-        self._sending = Sending(self.workspace, self._store, self.deployment, monitor, self._call)
+            place = Place(settings.checkpoint, settings.checkpoint_interval, settings.is_unasked)
+            self.store = CheckpointStore(self.workspace, self._call, place, self.deployment, self._about)
+        self.verdicts = Verdicts(self.workspace, self.store)
+        self._sending = Sending(self.workspace, self.store, self.deployment, monitor, self._call)
 
     def answer(self, df: DataFrame, recipes: Mapping[str, Recipe]) -> Result:
         """All the steps, for a verb that sends each row once."""
@@ -173,7 +177,7 @@ class Runner:
         `extras` are more columns of each request, named by the caller.
         """
         parts = plan.parts_of(recipes, self.deployment.info.identity)
-        frame = self.workspace.keep_input(plan.keyed(df, parts, self._store.earlier_keys, extras))
+        frame = self.workspace.keep_input(plan.keyed(df, parts, self.store.earlier_keys, extras))
         own = [f"c{at}" for at in range(len(df.columns))]
         row_hash = plan.row_hash(frame, [*own, *(name for part in parts for name in part.identity)])
         size = " + ".join(f"sum(octet_length({part.name('request')}) + {_BYTES_A_ROW})" for part in parts)
@@ -198,8 +202,8 @@ class Runner:
     def _stored(self, rows: Rows, part: plan.Part) -> DataFrame | None:
         names = [name for name in (*IDENTITY, "earlier_keys") if part.name(name) in rows.frame.columns]
         wanted = rows.frame.selectExpr(*(f"{part.name(name)} as {name}" for name in names))
-        found = self._store.lookup(part, wanted, rows.checksum.rows)
-        earlier = [new for one in self._stages if one.task == part.task for new in self._store.committed(one)]
+        found = self.store.lookup(part, wanted, rows.checksum.rows)
+        earlier = [new for one in self._stages if one.task == part.task for new in self.store.committed(one)]
         if earlier:
             new = plan.union([records.select(*RECORD) for records in earlier])
             if found is not None:
@@ -219,7 +223,7 @@ class Runner:
             load = plan.Load.of(*self.workspace.totals(some, **plan.MEASURES))
         if not load.requests:
             return
-        self._store.explain(requests.parts, load.requests)
+        self.store.explain(requests.parts, load.requests)
         sent, limit = self._sending.sent.requests, self._settings.max_requests
         if is_limited and limit is not None and sent + load.requests > limit:
             so_far = f", after the {sent:,} that it has sent" if sent else ""
@@ -232,22 +236,27 @@ class Runner:
                 "This cluster can shrink, and without a checkpoint the answers live only on its executors. "
                 "Pass checkpoint=, or write the result out at once."
             )
-        self._store.prepare(requests.parts)
+        self.store.prepare(requests.parts)
         unanswered = (requests.frame if some is None else some).where("request is not null")
         self._sending.send(unanswered, load, requests.parts)
 
     def answers(self, requests: Requests, part: plan.Part) -> DataFrame:
         """IDENTITY, and the `details` as `answer`, for each request of a part that has an answer so far."""
-        records = [new.selectExpr(*RECORD, "false as reused") for new in self._store.committed(part)]
+        records = [new.selectExpr(*RECORD, "false as is_stored") for new in self.store.committed(part)]
         if "stored" in requests.frame.columns:
             stored = requests.frame.where(f"part = {part.number} and stored is not null")
-            records.append(stored.selectExpr("stored.*", "true as reused"))
+            records.append(stored.selectExpr("stored.*", "true as is_stored"))
         if not records:
             nulls = [f"cast(null as {kind}) as {name}" for name, kind in RECORD.items()]
-            records.append(self._spark.range(0).selectExpr(*nulls, "false as reused"))
+            records.append(self._spark.range(0).selectExpr(*nulls, "false as is_stored"))
         return corrections.corrected(plan.union(records), part.recipe).select(
-            *IDENTITY, columns.details(part.recipe).alias("answer")
+            *IDENTITY, columns.details(part.recipe, self.store.open_calls()).alias("answer")
         )
+
+    def failure(self, recipe: Recipe, error: Column, subject: Column) -> Column:
+        """Returns the `details` of a failure that is no one request's. `subject` names it alike on every night."""
+        origin = F.struct(F.lit(self._call).alias("call"), subject.alias("subject"))
+        return columns.empty_details(recipe).withField("error", error).withField("origin", origin)
 
     def joined(self, rows: Rows, answers: Sequence[DataFrame]) -> DataFrame:
         """The input's columns, each part's answer_N, the row's `hash`, and whether an answer `is_missing`."""
@@ -263,6 +272,8 @@ class Runner:
             found = found.selectExpr(*renamed, f"true as {part.name('is_found')}")
             # A broadcast would bring the answers to the driver.
             frame = frame.join(found.hint("merge"), part.identity, "left")
+            if part.recipe.options.get("details"):
+                frame = frame.withColumn(part.name("answer"), _reused_by_duplicates(part, found))
         lacking = ", ".join(f"{part.name('is_asked')} and {part.name('is_found')} is null" for part in parts)
         is_missing = f"array_contains(array({lacking}), true) as is_missing"
         return frame.selectExpr(*own, *(part.name("answer") for part in parts), "1 as weight", "hash", is_missing)
@@ -278,39 +289,48 @@ class Runner:
 
     def attach(self, rows: Rows, answers: Sequence[DataFrame]) -> Result:
         """The last step. `answers` has a frame for each part, as `answers()` gives them."""
-        options = {name: part.recipe.options for name, part in rows.parts.items()}
-        return self.finish(self.joined(rows, answers), rows.names, options, rows.checksum)
+        new = {name: (part, part.recipe.options) for name, part in rows.parts.items()}
+        return self.finish(self.joined(rows, answers), rows.names, new, rows.checksum)
 
     def finish(
         self,
         frame: DataFrame,
         names: Sequence[str],
-        new: Mapping[str, Options],
+        new: Mapping[str, tuple[plan.Part, Options]],
         seen: Checksum,
         tally: Callable[[Sequence[Outcome]], Tally] = Tally.of_columns,
     ) -> Result:
         """Secures a frame as `joined` gives it, checks that it stands for the rows that were read, and counts."""
         aggregates = {"rows": "sum(weight)", "hashes": "sum(hash)", "missing": "count_if(is_missing)"}
-        for number, options in enumerate(new.values()):
+        for number, (_, options) in enumerate(new.values()):
             answer = f"answer_{number}"
             if not options.get("details"):  # the text would be there twice
                 frame = frame.withColumn(answer, F.col(answer).dropFields("text", "reasoning"))
             has_guesses = "decided_by" in frame.schema[answer].dataType.names  # type: ignore[attr-defined]
-            aggregates[answer] = Outcome.aggregates(answer, has_guesses)
+            aggregates[answer] = Outcome.aggregates(answer, options, has_guesses=has_guesses)
         secured, found = self.secure(frame, **aggregates)
         if Checksum(found.rows or 0, found.hashes or 0) != seen:
             raise SparkLLMError(CHANGED)
         if found.missing:
             raise SparkLLMError(CHANGED if self._settings.checkpoint is None else _MISSING)
-        outcomes = [Outcome.of(found[f"answer_{number}"], options) for number, options in enumerate(new.values())]
+        answers = dict(zip((f"answer_{number}" for number in range(len(new))), new.values(), strict=True))
+        outcomes = [
+            self.verdicts.without_accepted(Outcome.of(found[answer], options), secured, answer, part, options)
+            for answer, (part, options) in answers.items()
+        ]
         self.conclude(outcomes, tally(outcomes))
-        return Result(secured, names, new, outcomes)
+        shown = secured.withColumns({answer: F.col(answer).dropFields("origin") for answer in answers})
+        return Result(shown, names, {name: options for name, (_, options) in new.items()}, outcomes)
+
+    def part_of(self, recipe: Recipe) -> plan.Part:
+        (part,) = plan.parts_of({"answer": recipe}, self.deployment.info.identity)
+        return part
 
     def secure(self, frame: DataFrame, **aggregates: str) -> tuple[DataFrame, Row]:
         """A copy that outlasts the call, and aggregates over it in SQL."""
         for tries in itertools.count(1):
             try:
-                secured = self._store.secure(frame)
+                secured = self.store.secure(frame)
                 found = self.workspace.totals(secured, **aggregates)
                 break
             except Exception as error:
@@ -323,12 +343,12 @@ class Runner:
 
         Tasks count only what they send, twice if Spark runs them again, and not at all if they cannot be heard.
         """
-        self._store.close()
+        self.store.close()
         monitor, sent = self._backend.monitor(fresh=True), self._sending.sent
         heard, true = Counter(monitor.counts.by_call.get(self._call)), Counter(tally.counts)
         with_request = true["rows"] - true["skipped"] - true["classifier_rows"] - tally.refused_rows
         sent_for_rows = sent.requests - self._sent_aside
-        true["reused_rows"] = max(0, with_request - sent_for_rows) + min(heard["reused_rows"], sent_for_rows)
+        true["reused_rows"] += max(0, with_request - sent_for_rows) + min(sent.cached, sent_for_rows)
         for name, tokens in (("prompt_tokens", sent.prompt_tokens), ("completion_tokens", sent.completion_tokens)):
             true[name] = heard[name] if heard["rows"] >= sent.requests else max(heard[name], tokens)
         names = {*true, *heard}.difference(OF_THE_SERVERS)
@@ -340,3 +360,12 @@ class Runner:
         monitor.rows_of_last_summary = summary.rows
         say = logger.warning if summary.errors or summary.lost_servers else logger.info
         say("Done in %s. %s", duration(time.monotonic() - self._began), summary)
+
+
+def _reused_by_duplicates(part: plan.Part, answers: DataFrame) -> Column:
+    """Returns the part's `details`, in which only one of the rows that share a request has paid for it."""
+    answer = F.col(part.name("answer"))
+    is_duplicate = F.row_number().over(Window.partitionBy(*part.identity).orderBy("hash")) > 1
+    if "decided_by" in answers.schema[part.name("answer")].dataType.names:  # type: ignore[attr-defined]
+        is_duplicate &= answer["decided_by"] == "model"
+    return answer.withField("reused", answer["reused"] | is_duplicate)

@@ -46,6 +46,8 @@ class Sent:
     """What a call has sent so far."""
 
     requests: int = 0
+    cached: int = 0
+    """Those that an executor's cache answered. Their tokens are left out."""
     prompt_tokens: int = 0
     completion_tokens: int = 0
     squared_completion_tokens: float = 0.0
@@ -55,7 +57,7 @@ class Sent:
         """1 where all answers are equally long."""
         if not self.completion_tokens:
             return 1.0
-        return max(1.0, self.squared_completion_tokens * self.requests / self.completion_tokens**2)
+        return max(1.0, self.squared_completion_tokens * (self.requests - self.cached) / self.completion_tokens**2)
 
 
 def commit_size(capacity: Capacity, interval: float, speed: float | None, last: int, unevenness: float) -> int:
@@ -160,13 +162,15 @@ class Sending:
             found = self._workspace.totals(
                 records,
                 by_part=f"array({', '.join(f'count_if(part = {part.number})' for part in parts)})",
-                prompt="sum(prompt_tokens)",
-                completion="sum(completion_tokens)",
-                squares="sum(pow(completion_tokens, 2))",
+                cached="count_if(is_cached)",
+                prompt="sum(if(is_cached, 0, prompt_tokens))",
+                completion="sum(if(is_cached, 0, completion_tokens))",
+                squares="sum(if(is_cached, 0, pow(completion_tokens, 2)))",
                 failures=f"collect_set(if(part = {FAILURE}, array(error_kind, error_message), null))",
             )
             with self._adding:
                 self.sent.requests += sum(found.by_part)
+                self.sent.cached += found.cached
                 self.sent.prompt_tokens += found.prompt or 0
                 self.sent.completion_tokens += found.completion or 0
                 self.sent.squared_completion_tokens += found.squares or 0

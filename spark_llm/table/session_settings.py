@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import threading
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 from pyspark.sql import SparkSession
 
 _lock = threading.Lock()
-_users: Counter[tuple[int, str]] = Counter()
+_wanted: defaultdict[tuple[int, str], list[str]] = defaultdict(list)
 _originals: dict[tuple[int, str], str | None] = {}
 _BATCH_BYTES = 256 << 10
 _SAMPLES = 50_000
@@ -53,23 +53,41 @@ def for_requests(request_bytes: float, tasks: int) -> dict[str, str]:
 
 @contextmanager
 def tuned(spark: SparkSession, settings: Mapping[str, str]) -> Iterator[None]:
-    keys = [(id(spark), name) for name in settings]
+    """Sets them for the block. Of overlapping blocks' numbers the least holds, since it is safe for all."""
     with _lock:
-        for key in keys:
-            _users[key] += 1
-            if _users[key] == 1:
-                with suppress(Exception):  # a platform may refuse some
-                    original = spark.conf.get(key[1], None)
-                    spark.conf.set(key[1], settings[key[1]])
-                    _originals[key] = original
+        for name, value in settings.items():
+            _want(spark, name, [*_wanted[id(spark), name], value])
     try:
         yield
     finally:
         with _lock:
-            _users.subtract(keys)
-            for key in keys:
-                if not _users[key] and key in _originals:
-                    if (original := _originals.pop(key)) is None:
-                        spark.conf.unset(key[1])
-                    else:
-                        spark.conf.set(key[1], original)
+            for name, value in settings.items():
+                others = list(_wanted[id(spark), name])
+                others.remove(value)
+                _want(spark, name, others)
+
+
+def _want(spark: SparkSession, name: str, values: list[str]) -> None:
+    """Notes the values that the running blocks want for a setting, and gives the session the one that then holds."""
+    key = id(spark), name
+    before, after = _holding(_wanted[key]), _holding(values)
+    _wanted[key] = values
+    if after is None:
+        del _wanted[key]
+        if key in _originals:
+            original = _originals.pop(key)
+            if original is None:
+                spark.conf.unset(name)
+            else:
+                spark.conf.set(name, original)
+    elif after != before:
+        with suppress(Exception):  # a platform may refuse some
+            original = _originals[key] if key in _originals else spark.conf.get(name, None)
+            spark.conf.set(name, after)
+            _originals[key] = original
+
+
+def _holding(values: list[str]) -> str | None:
+    if not values:
+        return None
+    return min(values, key=int) if all(map(str.isdigit, values)) else values[-1]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 from pyspark.sql import Column, DataFrame
@@ -17,9 +17,11 @@ class Store:
 
     interval: float | None = None
     """Seconds in which to commit about twice. None makes all requests one commit."""
+    keeps_notes = False
 
-    def __init__(self, workspace: Workspace) -> None:
+    def __init__(self, workspace: Workspace, call: str) -> None:
         self._workspace = workspace
+        self._call = call
         self._records: defaultdict[Part, list[DataFrame]] = defaultdict(list)
 
     def earlier_keys(self, part: Part, values: RowValues) -> Column | None:
@@ -53,6 +55,20 @@ class Store:
     def secure(self, result: DataFrame) -> DataFrame:
         """A copy that outlasts the call, and needs neither the input nor the servers."""
         return self._workspace.detached(result)
+
+    def open_calls(self) -> set[str]:
+        """Returns this call, and those earlier ones whose answers no call has returned: they raised or were killed."""
+        return {self._call}
+
+    def settle(self, calls: Collection[str]) -> None:
+        """Records that this call returns its own answers and those of these calls."""
+
+    def with_notes(self, part: Part, rows: DataFrame, count: int) -> DataFrame:
+        """Adds `note` to at most `count` rows: the least number that an earlier call has noted for their `subject`."""
+        return rows.selectExpr("*", "double(null) as note")
+
+    def add_notes(self, part: Part, notes: DataFrame) -> None:
+        """Keeps the `note` of each `subject` for later calls. Notes are forgotten with the part's answers."""
 
     def close(self) -> None:
         """Comes after a call that has run to its end."""

@@ -1,4 +1,4 @@
-"""Messages from executors to the driver: one line of JSON each way, signed, never pickled."""
+"""Messages from tasks to the driver and to answer stores: one line of JSON each way, signed, never pickled."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ Form = TypeVar("Form")
 
 
 class Peer(msgspec.Struct, frozen=True):
-    """Where a supervisor listens for those of other executors."""
+    """Where a supervisor or an answer store listens for other executors."""
 
     host: str
     port: int
@@ -116,29 +116,96 @@ class Grant(msgspec.Struct):
     ended_calls: list[str] = []
 
 
+class EvaluationStart(msgspec.Struct, tag=True):
+    """From a task in which a lazy UDF has got its first rows. Gets EvaluationPlan."""
+
+    query: int | None
+    stage: int
+    function: str
+    """Its name in Spark's plan."""
+    names: list[str]
+    """Those that stand in braces in a text which is no template."""
+
+
+class EvaluationPlan(msgspec.Struct):
+    scope: str
+    """Names the query."""
+    may_repeat: bool
+    """Whether Spark may give a UDF of this query the same rows twice."""
+    stores: list[Peer]
+    """Those that share the query's answers between them. Empty until they have been chosen."""
+    run: int
+    """Equal for all tasks that compute the same stage."""
+    place: int
+    """Equal for a sort's two runs over its input."""
+    column: str | None = None
+    """One of the names, if the UDF stands beside a column of that name."""
+
+
+class StoreOffer(msgspec.Struct, tag=True):
+    """Offers an executor's answer store for a query. Gets the list of the query's stores, once that is complete."""
+
+    scope: str
+    store: Peer
+
+
+class StorePoll(msgspec.Struct, tag=True):
+    """From an answer store, with the queries that it holds. Gets NeededScopes."""
+
+    scopes: list[str]
+
+
+class NeededScopes(msgspec.Struct):
+    scopes: list[str] = []
+    is_stopped: bool = False
+
+
 class TaskEnd(msgspec.Struct, tag=True):
     """Gets the ErrorRate of the whole stage if this is its last task, else an empty one."""
 
     call: str
+    query: int | None
     stage: int
     partition: int
     attempt: int
     rate: ErrorRate
+    new_rows: int = 0
+    repeated_rows: int = 0
+    """The rows that no other evaluation of the query had, and those that one had. Both are 0 without a store."""
 
 
-class Exchange(msgspec.Struct, tag=True):
-    """Offers answers for these keys, or with None only asks for them. Gets Exchanged."""
+class Recall(msgspec.Struct, tag=True):
+    """Asks an answer store for these keys. The first evaluation that names a key owns it. Gets StoreReply."""
 
-    query: int | None
-    entries: list[tuple[bytes, bytes | None]]
-
-
-class Exchanged(msgspec.Struct):
-    answers: list[bytes | None] | None = None
-    """The first that was offered for each key, for as many as fit. None if the query runs its UDFs only once."""
+    scope: str
+    evaluation: str
+    keys: list[bytes]
+    counts_payers: bool = False
 
 
-Message = Heartbeat | LeaseQuery | PeerQuery | QuotaRequest | TaskEnd | Exchange
+class Record(msgspec.Struct, tag=True):
+    """Gives an answer store keys, their answers, and whether each was paid for. Gets StoreReply."""
+
+    scope: str
+    entries: list[tuple[bytes, bytes, bool]]
+
+
+class Recalled(msgspec.Struct, array_like=True):
+    answer: bytes | None = None
+    """The first that was recorded for the key, before this message."""
+    is_repeat: bool = False
+    """Whether another evaluation owns the key."""
+    is_payer: bool = False
+    """Among an evaluation's repeats of a key, this is true as often as its answer was paid for."""
+
+
+class StoreReply(msgspec.Struct):
+    found: list[Recalled] = []
+    """For as many of the keys as fit."""
+
+
+_ToTheDriver = Heartbeat | LeaseQuery | PeerQuery | QuotaRequest | EvaluationStart | StoreOffer | StorePoll | TaskEnd
+Message = _ToTheDriver | Recall | Record
 
 
 class Envelope(msgspec.Struct):

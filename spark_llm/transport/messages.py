@@ -33,6 +33,8 @@ class Failure(Enum):
     TIMED_OUT = "timed out"
     DISCONNECTED = "disconnected"
     NO_ANSWER = "no answer"
+    UNREADABLE = "unreadable"
+    """The model has answered, in a form that another attempt would not change."""
     CRASHED = "crashed"
     POISON_ROW = "poison row"
 
@@ -163,6 +165,8 @@ class ServerInfo:
     """The names on its list of models."""
     gives_logits: bool = False
     """Whether it is known to give logits in place of log-probabilities."""
+    identity_problem: str = ""
+    """Why `identity` stands only for the model's name, where it should stand for its files."""
 
     @property
     def is_simulated(self) -> bool:

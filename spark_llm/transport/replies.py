@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from typing import Annotated, Any, TypeVar
 
@@ -23,6 +24,22 @@ _CODE_OF_TOO_LONG = re.compile(
     rb'(?<!\\)"(code|type)": ?"(context_length_exceeded|exceed_context_size_error|string_above_max_length)"'
 )
 _NO_SUCH_MODEL = re.compile(rb"does not exist|model_not_found|DeploymentNotFound")
+WHOLE_ANSWER = (
+    "stop",
+    "stop_sequence",
+    "eos",
+    "eos_token",
+    "end_turn",
+    "complete",
+    "tool_calls",
+    "tool_use",
+    "function_call",
+)
+"""The finish reasons that are known to mean a whole answer. Any other leaves it in doubt."""
+_AT_THE_LIMIT = ("length", "max_tokens")
+_GAVE_UP = ("abort", "error", "insufficient_system_resource")
+_FILTERED = re.compile(r"content_filter|safety|recitation|blocklist|prohibited|guardrail|refusal", re.I)
+GAVE_UP = "the server gave up on the request before the answer's end"
 
 
 class Usage(msgspec.Struct):
@@ -90,10 +107,15 @@ class Choice(msgspec.Struct):
     prompt_token_ids: list[int] | None = None
 
     def __post_init__(self) -> None:
-        if self.finish_reason in ("abort", "error"):
-            raise ValueError("the server gave up on the request before the answer's end")
+        reason = (self.finish_reason or "").lower()
+        if reason in _GAVE_UP:
+            raise ValueError(GAVE_UP)
+        if reason in _AT_THE_LIMIT:
+            self.finish_reason = "length"
         if self.message is None and self.text is None:
-            raise ValueError("a choice has no message")
+            if is_whole(reason):
+                raise ValueError("a choice has no message")
+            self.message = Message()  # the reason says why there is none
 
 
 class Completion(msgspec.Struct):
@@ -119,7 +141,7 @@ class Response(msgspec.Struct):
 
     def __post_init__(self) -> None:
         if self.status in ("failed", "cancelled"):
-            raise ValueError("the server gave up on the request before the answer's end")
+            raise ValueError(GAVE_UP)
 
 
 class Results(msgspec.Struct):
@@ -145,6 +167,24 @@ class Detokenized(msgspec.Struct):
 
 def decode(body: bytes, form: type[Item]) -> Item:
     return msgspec.json.decode(body, type=form, strict=False)
+
+
+def is_whole(finish_reason: str | None) -> bool:
+    """Some servers give no reason unless an answer ends early."""
+    return not finish_reason or finish_reason.lower() in WHOLE_ANSWER
+
+
+def is_filtered(finish_reason: str | None) -> bool:
+    return bool(_FILTERED.search(finish_reason or ""))
+
+
+def has_choices(body: bytes) -> bool:
+    """Returns whether a reply is whole JSON with at least one choice, whatever is in that."""
+    try:
+        found = json.loads(body.decode(errors="replace"))
+    except (ValueError, RecursionError):
+        return False
+    return isinstance(found, dict) and isinstance(found.get("choices"), list) and bool(found["choices"])
 
 
 def is_lost_route(status: int | Failure, body: bytes) -> bool:

@@ -191,7 +191,7 @@ _POISON_REPLY = Reply(Failure.POISON_ROW, b"The server crashed or hung each time
 
 def _is_final(attempt: Attempt) -> bool:
     status = attempt.status
-    return (
+    return status == Failure.UNREADABLE or (
         isinstance(status, int)
         and status < 500
         and status not in (408, 429)

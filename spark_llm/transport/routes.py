@@ -24,6 +24,7 @@ from spark_llm.transport.messages import (
     Reply,
 )
 from spark_llm.transport.replies import (
+    GAVE_UP,
     Completion,
     Detokenized,
     Images,
@@ -33,10 +34,13 @@ from spark_llm.transport.replies import (
     Tokenized,
     Video,
     decode,
+    has_choices,
 )
 
 # OpenAI answers 429 to a request that is larger than the whole rate limit. Waiting cannot help that one.
 _ABOVE_THE_RATE_LIMIT = re.compile(rb"request (is )?too large", re.I)
+# It also answers 429 to an account that has no credit left.
+_OUT_OF_CREDIT = re.compile(rb'(?<!\\)"(code|type)": ?"insufficient_quota"')
 # llama.cpp answers 500 to a text that is too long to embed.
 _ABOVE_THE_BATCH_SIZE = re.compile(rb"too large to process\. increase the physical batch size")
 _ONE_TOKEN = {"max_tokens": 1, "temperature": 0}
@@ -78,6 +82,8 @@ def _with_true_status(path: str, reply: Reply, address: Address) -> Reply:
     """Proxies and gateways put error pages under HTTP 200, and must not have them taken for answers."""
     if reply.status == 429 and _ABOVE_THE_RATE_LIMIT.search(reply.body):
         return Reply(413, reply.body)
+    if reply.status == 429 and _OUT_OF_CREDIT.search(reply.body):
+        return Reply(402, reply.body)
     if reply.status == 500 and _ABOVE_THE_BATCH_SIZE.search(reply.body):
         return Reply(413, reply.body)
     if reply.status == 200:
@@ -86,5 +92,7 @@ def _with_true_status(path: str, reply: Reply, address: Address) -> Reply:
         except (ValueError, RecursionError, msgspec.MsgspecError) as error:
             is_error_body = reply.body.startswith(b"{") and b'"error"' in reply.body[:40]
             reason = Reply(200, address.without_key(reply.body)).reason if is_error_body else str(error)
-            return Reply(Failure.NO_ANSWER, f"The reply holds no answer in the form of OpenAI's API: {reason}".encode())
+            is_final = GAVE_UP not in str(error) and has_choices(reply.body)
+            said = f"The reply holds no answer in the form of OpenAI's API: {reason}".encode()
+            return Reply(Failure.UNREADABLE if is_final else Failure.NO_ANSWER, said)
     return reply

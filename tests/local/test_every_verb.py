@@ -60,6 +60,7 @@ def test_a_failed_row_a_null_field_a_cut_answer_and_a_resume(spark, llm, url, tm
     assert [what for what, row in found.items() if row.value is None and not row.error] == ["all null"]
     assert [what for what, row in found.items() if row.value is not None and row.error] == []
     assert found["fine"].value == found["the same again"].value
+    assert "Fine." in found["fine"].value or not verb.writes_text
     assert sent(url) > 0
     assert run(max_requests=0) == found
     assert sent(url) == 0, "a resume must send nothing"

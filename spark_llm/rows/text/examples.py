@@ -14,8 +14,6 @@ from spark_llm.rows.template import Template, as_text
 from spark_llm.rows.typed import lenient_json
 from spark_llm.rows.typed.structured import OutputSchema
 
-_BESIDE = 12
-
 
 @dataclass(frozen=True)
 class Wording:
@@ -25,9 +23,7 @@ class Wording:
     after: str = ""
 
     def round(self, given: str | Mapping[str, Any], template: Template | None = None) -> str:
-        """An example's input as a whole prompt. Wording that it has already does not come twice."""
-        if isinstance(given, str):
-            given = given.removeprefix(self.before).removesuffix(self.after)
+        """Returns an example's input as a whole prompt."""
         return self.before + _prompt_of(given, template) + self.after
 
 
@@ -39,10 +35,9 @@ def in_key(answer: Any) -> str:
 
 
 def _prompt_of(given: str | Mapping[str, Any], template: Template | None) -> str:
-    """A dict fills the template's fields. A string fills its only field, unless it is a whole prompt already."""
+    """A dict fills the template's fields. A string fills its only field, or else is the whole prompt."""
     if isinstance(given, str):
-        is_value = template and len(template.fields) == 1 and not _shares_wording(given, template)
-        return template.render([given]) if template and is_value else given
+        return template.render([given]) if template and len(template.fields) == 1 else given
     if template is None:
         raise ConfigError("Without a template, an example's input must be a whole prompt, and not a dict.")
     values = {str(name).casefold(): value for name, value in given.items()}
@@ -50,16 +45,6 @@ def _prompt_of(given: str | Mapping[str, Any], template: Template | None) -> str
     if missing := [name for name in names if values.get(name.casefold()) is None]:
         raise ConfigError(f"An example has no value for the template's field {missing[0]!r}.")
     return template.render([as_text(values[name.casefold()]) for name in names])
-
-
-def _shares_wording(text: str, template: Template) -> bool:
-    """Whether it begins or ends as the template does, or has the words that stand right beside the field."""
-    before, after, text = str(template.parts[0]).lstrip(), str(template.parts[-1]).rstrip(), text.strip()
-    if any(map(str.isalnum, before)) and text.startswith(before):
-        return True
-    if any(map(str.isalnum, after)) and text.endswith(after):
-        return True
-    return any(len(beside) == _BESIDE and beside in text for beside in (before[-_BESIDE:], after[:_BESIDE]))
 
 
 def text_of(answer: Any) -> str:

@@ -22,6 +22,7 @@ from spark_llm.rows.text import reasoning, samples, tool_calls
 from spark_llm.rows.text.labels import LabelScorer
 from spark_llm.rows.text.prompts import Row, prompt_fields, prompt_size, read_row
 from spark_llm.rows.text.values import ValueReader
+from spark_llm.rows.typed import lenient_json
 from spark_llm.rows.typed.strict import StrictSchema
 from spark_llm.transport.messages import (
     CHAT,
@@ -74,10 +75,8 @@ class TextAnswerer(Answerer):
         self._strict = StrictSchema(recipe.schema.constraint) if recipe.schema and is_strict else None
         self._template_fields = self._chat_template_fields()
         self._body = self._common_fields()
-        self._bounded_schema: dict[str, Any] = {}
-        if recipe.schema and info.version and versions.has(info.version, "bounded_whitespace"):
-            self._bounded_schema = versions.bounded_schema_fields(recipe.schema.constraint)
-        self._takes_bounded_schema = False
+        self._richer_schema = self._richer_schema_fields()
+        self._takes_richer_schema = False
         self._is_seen_to_think: bool | None = None
         self._obeys_schema = None if recipe.schema and info.version and not self._chat else True
         self._takes_tools = "tools" not in self.options or not info.version
@@ -96,8 +95,7 @@ class TextAnswerer(Answerer):
             whole = row.texts
             answer = await self.ask_to_fit(row)
             # Some servers give one sample, however many are asked for.
-            while self._samples and answer.extras and len(row.samples) < len(answer.extras["samples"]) < self._samples:
-                row.samples = answer.extras["samples"]
+            while row.places_to_draw:
                 answer = (await self.ask_to_fit(row)).after(answer)
             answer.truncated = row.texts != whole
         except RowError as error:
@@ -208,7 +206,7 @@ class TextAnswerer(Answerer):
             await self._prove_constraints(model, prompt)
         body = {"model": model, **self._body, **request_fields(row.options), **prompt}
         if self._samples:
-            self._ask_for_missing_samples(body, len(row.samples))
+            self._ask_for_missing_samples(body, row, self._samples)
         reusable = reusable and (self._greedy or "seed" in body or body.get("temperature") == 0)
         if limit := self._users_limit(row):
             return await self._generate(body, row, limit, reusable=reusable)
@@ -227,14 +225,17 @@ class TextAnswerer(Answerer):
             return answer
         return longer.after(answer)
 
-    def _ask_for_missing_samples(self, body: dict[str, Any], known: int) -> None:
-        body["n"] = (self._samples or 1) - known
+    def _ask_for_missing_samples(self, body: dict[str, Any], row: Row, count: int) -> None:
+        if row.places_to_draw is None:
+            # With a seed, a sample would fail again in the same way.
+            row.places_to_draw = samples.places_to_draw(row.samples, count, redraws=not self._recipe.is_repeatable)
+        body["n"] = len(row.places_to_draw)
         if body.get("temperature") == 0 and self._samples != 1:
             raise RowError(
                 "bad_input", "The row's temperature is 0 or null, at which all of its samples would be the same."
             )
         if "seed" in body:  # as vLLM numbers the seeds of one request's samples
-            body["seed"] = (body["seed"] + known + 2**63) % 2**64 - 2**63
+            body["seed"] = (body["seed"] + row.places_to_draw[0] + 2**63) % 2**64 - 2**63
 
     def _users_limit(self, row: Row) -> int | None:
         limit: int | None = row.options.get("max_tokens", self.options.get("max_tokens"))
@@ -259,7 +260,7 @@ class TextAnswerer(Answerer):
         limited.pop("max_tokens", None)
         limited["max_completion_tokens" if "max_tokens" in self.info.refused_fields else "max_tokens"] = limit
         try:
-            return await self._post_with_bounded_schema(limited, reusable, may_share)
+            return await self._post_with_richer_schema(limited, reusable, may_share)
         except Refused as refusal:
             if self.info.version or "chat_template_kwargs" not in body or "chat_template_kwargs" not in refusal.reason:
                 raise
@@ -267,23 +268,23 @@ class TextAnswerer(Answerer):
             del body["chat_template_kwargs"]
             return await self._post(body, limit, reusable, may_share)
 
-    async def _post_with_bounded_schema(
+    async def _post_with_richer_schema(
         self, body: dict[str, Any], reusable: bool, may_share: bool
     ) -> tuple[Completion, bool]:
-        """A server does not say which grammar back end it has. One that refuses the bound gets the plain schema."""
+        """A server does not say what its grammar can do. One that refuses the richer schema gets the plain one."""
         route = CHAT if self._chat else COMPLETIONS
         is_ours = "response_format" in body and "response_format" not in (self.options.get("extra_body") or {})
-        if not (is_ours and self._bounded_schema):
+        if not (is_ours and self._richer_schema):
             return await self.post(route, body, Completion, reusable=reusable, may_share=may_share)
         post = partial(self.post, route, reusable=reusable, may_share=may_share)
         try:
-            reply = await post({**body, **self._bounded_schema}, Completion)
-            self._takes_bounded_schema = True
+            reply = await post({**body, **self._richer_schema}, Completion)
+            self._takes_richer_schema = True
         except Refused as refusal:
-            if self._takes_bounded_schema or refusal.kind == "too_long" or refusal.status not in (400, 500):
+            if self._takes_richer_schema or refusal.kind == "too_long" or refusal.status not in (400, 422, 500):
                 raise
             reply = await post(body, Completion)
-            self._bounded_schema = {}
+            self._richer_schema = {}
         return reply
 
     async def _prove_constraints(self, model: str, prompt: dict[str, Any]) -> None:
@@ -310,8 +311,10 @@ class TextAnswerer(Answerer):
         room = min(limit or self._recipe.most_tokens, (self.info.max_model_len or 2**31) - (usage.prompt_tokens or 0))
         choices, schema = sorted(reply.choices, key=lambda choice: choice.index), self._recipe.schema
         each = [await self._read_choice(one, Usage(usage.prompt_tokens, room), reused, limit) for one in choices]
-        found = [*row.samples, *(samples.of(one, schema) for one in each)][: self._samples]
-        answer = samples.together(found, schema, needs_all=self.options.get("on_error") == "raise")
+        places = row.places_to_draw or []
+        drawn = {place: samples.of(one, schema) for place, one in zip(places, each, strict=False)}
+        row.samples, row.places_to_draw = list({**dict(enumerate(row.samples)), **drawn}.values()), places[len(drawn) :]
+        answer = samples.together(row.samples, self._samples, schema, needs_all=self.options.get("on_error") == "raise")
         answer.prompt_tokens, answer.completion_tokens, answer.is_cached = (
             usage.prompt_tokens,
             usage.completion_tokens,
@@ -325,6 +328,8 @@ class TextAnswerer(Answerer):
             if choice.message is None:
                 raise incomplete("a chat message")
             thought, text = await self._reasoning_and_text(choice.message, finish)
+        if text and (self._recipe.schema or "choices" in self.options):  # a server may ignore the constraint
+            text = lenient_json.without_fence(text)
         text = text and self.markers.unescape(self._strict.as_declared(text) if self._strict else text)
         answer = Answer(
             None, text, thought or None, finish, usage.prompt_tokens, usage.completion_tokens, is_cached=reused
@@ -391,6 +396,16 @@ class TextAnswerer(Answerer):
             fields["chat_template_kwargs"] = {**switches, **fields.get("chat_template_kwargs", {})}
         return fields
 
+    def _richer_schema_fields(self) -> dict[str, Any]:
+        """Returns what not every server takes: a bound on white space for vLLM, and patterns for the others."""
+        schema, info = self._recipe.schema, self.info
+        if self._strict and "pattern" not in info.refused_fields:
+            fields = self._strict.request_fields(with_patterns=True)
+            return {} if fields == self._strict.request_fields(with_patterns=False) else fields
+        if schema and info.version and versions.has(info.version, "bounded_whitespace"):
+            return versions.bounded_schema_fields(schema.constraint)
+        return {}
+
     def _common_fields(self) -> dict[str, Any]:
         options, info = self.options, self.info
         body = {"temperature": self._recipe.temperature, **request_fields(options)}
@@ -399,7 +414,7 @@ class TextAnswerer(Answerer):
         if "temperature" in info.refused_fields and "temperature" not in options:
             del body["temperature"]
         if self._strict:
-            body.update(self._strict.request_fields)
+            body.update(self._strict.request_fields(with_patterns=False))
         elif self._recipe.schema:
             body.update(versions.schema_fields(info.version, self._recipe.schema.constraint, self._chat))
         elif labels := options.get("choices"):

@@ -35,6 +35,8 @@ class Row:
     """In place of the recipe's."""
     samples: Sequence[Any] = ()
     """Those that it has already."""
+    places_to_draw: list[int] | None = None
+    """Of the samples that it still needs. None until it has been asked about."""
 
     @property
     def has_parts(self) -> bool:

@@ -35,9 +35,17 @@ def _value(sample: Sample, schema: OutputSchema | None) -> Any:
         return None
 
 
-def together(samples: Sequence[Sample], schema: OutputSchema | None, *, needs_all: bool) -> Answer:
-    """A sample that failed is a null in its place. The row fails if all did, or with `needs_all` if any did."""
-    is_cut = any(sample["finish_reason"] == "length" for sample in samples)
+def places_to_draw(known: Sequence[Sample], count: int, *, redraws: bool) -> list[int]:
+    """Returns those of the first `count` places that have no sample, or with `redraws` a failed one."""
+    return [place for place in range(count) if place >= len(known) or (redraws and known[place]["error"])]
+
+
+def together(samples: Sequence[Sample], count: int, schema: OutputSchema | None, *, needs_all: bool) -> Answer:
+    """A sample that failed is a null in its place. The row fails if all did, or with `needs_all` if any did.
+
+    A checkpoint may have brought more than the `count` that were asked for, and those are kept.
+    """
+    is_cut = any(sample["finish_reason"] == "length" for sample in samples[:count])
     answer = Answer(values(samples, schema), finish_reason="length" if is_cut else "stop", extras={"samples": samples})
-    errors = [sample["error"] for sample in samples if sample["error"]]
+    errors = [sample["error"] for sample in samples[:count] if sample["error"]]
     return answer.fail(RowError(**errors[0])) if errors and (needs_all or len(errors) == len(samples)) else answer

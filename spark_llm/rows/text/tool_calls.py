@@ -9,6 +9,7 @@ from typing import Any
 from spark_llm.errors import ConfigError, RowError, did_you_mean
 from spark_llm.rows.options import Options
 from spark_llm.rows.typed.structured import Shape
+from spark_llm.rows.typed.validation import SchemaValidator, is_self_contained, refuse_constant
 
 _CALL = Shape("struct", {"name": Shape("string"), "arguments": Shape("string")})
 RESULT = Shape("struct", {"text": Shape("string"), "tool_calls": Shape("array", item=_CALL)})
@@ -39,17 +40,54 @@ def request_fields(options: Options) -> dict[str, Any]:
     return {"tools": [{"type": "function", "function": function} for function in functions], "tool_choice": choice}
 
 
-def calls_in(given: Sequence[Any], options: Options) -> list[dict[str, str]]:
-    """Raises RowError for a call that no program could make."""
-    names, calls = [function["name"] for function in _functions(options)], []
+def calls_in(given: Sequence[Any]) -> list[dict[str, str]]:
+    """Returns a reply's calls, each with its `name`, and its `arguments` as text."""
+    calls = []
     for call in given:
-        function = call.get("function") or {} if isinstance(call, dict) else {}
-        if function.get("name") not in names:
-            raise RowError("invalid_output", "The model called a tool that it was not given.")
-        arguments = function.get("arguments") or "{}"
-        try:
-            json.loads(arguments := arguments if isinstance(arguments, str) else json.dumps(arguments))
-        except (ValueError, RecursionError):
-            raise RowError("invalid_output", "The arguments of a tool call are not JSON.") from None
-        calls.append({"name": function["name"], "arguments": arguments})
+        function = call.get("function") if isinstance(call, dict) else None
+        name, arguments = map((function if isinstance(function, dict) else {}).get, ("name", "arguments"))
+        if arguments is None or arguments == "":
+            arguments = "{}"
+        calls.append(
+            {"name": str(name), "arguments": arguments if isinstance(arguments, str) else json.dumps(arguments)}
+        )
     return calls
+
+
+class CallChecker:
+    """A server need not hold the model to `tool_choice`, nor to a tool's parameters."""
+
+    def __init__(self, options: Options) -> None:
+        self._choice = request_fields(options)["tool_choice"] if "tools" in options else "auto"
+        self._parameters = {
+            function["name"]: SchemaValidator(_rules(function.get("parameters"))) for function in _functions(options)
+        }
+
+    def check(self, calls: Sequence[Mapping[str, str]]) -> None:
+        """Raises RowError for calls that were not asked for, or that no program could make."""
+        named = None if isinstance(self._choice, str) else self._choice["function"]["name"]
+        if not calls and (named or self._choice == "required"):
+            raise RowError("invalid_output", "The model called no tool, though tool_choice demands a call.")
+        for call in calls:
+            if call["name"] not in self._parameters:
+                raise RowError("invalid_output", "The model called a tool that it was not given.")
+            if self._choice == "none" or named not in (None, call["name"]):
+                raise RowError("invalid_output", f"The model called {call['name']}, which tool_choice rules out.")
+            try:
+                arguments = json.loads(call["arguments"], parse_constant=refuse_constant)
+            except (ValueError, RecursionError):
+                raise RowError("invalid_output", "The arguments of a tool call are not JSON.") from None
+            if not isinstance(arguments, dict):
+                raise RowError("invalid_output", "The arguments of a tool call are not a JSON object.")
+            if problem := self._parameters[call["name"]].problem_of(arguments):
+                raise RowError("invalid_output", f"The call of {call['name']} breaks its parameters {problem}.")
+
+
+def _rules(parameters: Any) -> Mapping[str, Any]:
+    """Servers take parameters that are not quite JSON Schema. Of those, only the required names are checked."""
+    if not isinstance(parameters, dict):
+        return {}
+    if is_self_contained(parameters):
+        return parameters
+    required = parameters.get("required")
+    return {"required": [name for name in required if isinstance(name, str)]} if isinstance(required, list) else {}

@@ -10,6 +10,7 @@ from spark_llm.errors import RowError
 from spark_llm.rows.answer import Answer
 from spark_llm.rows.recipe import Recipe
 from spark_llm.rows.text import tool_calls
+from spark_llm.transport import replies
 from spark_llm.transport.messages import ServerInfo
 from spark_llm.transport.replies import Message
 
@@ -23,17 +24,20 @@ class ValueReader:
         self._labels = recipe.options.get("choices")
         self._options = recipe.options
         self._info = info
+        self._tools = tool_calls.CallChecker(recipe.options)
 
     def of(self, answer: Answer, message: Message, users_limit: int | None) -> Any:
         """Raises RowError. `users_limit` is the row's max_tokens, at which plain text may be cut."""
         text, is_cut = answer.text or "", answer.finish_reason == "length"
-        if answer.finish_reason == "content_filter":
-            raise RowError("bad_input", "The server's content filter stopped the answer.")
+        if not (is_cut or replies.is_whole(answer.finish_reason)):
+            raise _ended_early(answer.finish_reason or "")
         if "tools" in self._options:
             if is_cut:  # half a call would pass for text
                 raise self._cut_off("The answer was cut off", answer, users_limit)
-            if not (calls := tool_calls.calls_in(message.tool_calls or (), self._options)) and not text.strip():
+            if not (message.tool_calls or text.strip()):
                 self._check_empty(answer, message, users_limit)
+            calls = tool_calls.calls_in(message.tool_calls or ())
+            self._tools.check(calls)
             return {"text": text or None, "tool_calls": calls}
         if not text.strip():
             self._check_empty(answer, message, users_limit)
@@ -90,6 +94,12 @@ class ValueReader:
         if users_limit:
             return RowError("cut_off", f"{what}{after}, by a limit of the server's that is below max_tokens.")
         return RowError("cut_off", f"{what}{after}. Pass max_tokens: a larger one, or one at which it may be cut.")
+
+
+def _ended_early(reason: str) -> RowError:
+    if replies.is_filtered(reason):
+        return RowError("bad_input", "The server's content filter stopped the answer.")
+    return RowError("cut_off", f"The answer may be only a part of one: the server ended it for {reason[:80]!r}.")
 
 
 def _reached(answer: Answer, limit: int | None) -> bool:

@@ -13,6 +13,8 @@ _TRUTH = {
     **dict.fromkeys(("1", "on", "t", "true", "y", "yes"), True),
 }
 _MIDNIGHT = re.compile(r"(\d{4}-\d\d-\d\d)[Tt _]00:00(:00(\.0+)?)?([Zz]|[-+]\d\d:?\d\d)?")
+_FENCE = "```"
+_LANGUAGE = re.compile(r"json\w*|[a-z]+(?=[ \t]*\r?\n.*\S)", re.I | re.S)
 _EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.timezone.utc)
 # Above this, Pydantic takes a Unix time for milliseconds.
 _LARGEST_SECONDS = 2 * 10**10
@@ -50,3 +52,14 @@ def _moment(value: Any, kind: str) -> Any:
         value = (_EPOCH + datetime.timedelta(microseconds=round(seconds * 10**6))).isoformat()
     midnight = kind == "date" and isinstance(value, str) and _MIDNIGHT.fullmatch(value)
     return midnight[1] if midnight else value
+
+
+def without_fence(reply: str) -> str:
+    """Returns what stands in the reply's only code fence. A reply that is bare JSON, or has none, stays as it is."""
+    before, _, rest = reply.partition(_FENCE)
+    inside, closing, _ = rest.rpartition(_FENCE)
+    # In JSON a fence can stand only inside a string, which holds no line break.
+    if not closing or before.lstrip().startswith(("{", "[", '"')) or re.search(rf"\n[ \t]*{_FENCE}", inside):
+        return reply
+    language = _LANGUAGE.match(inside)
+    return inside[language.end() if language else 0 :].strip()

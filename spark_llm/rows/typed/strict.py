@@ -20,14 +20,18 @@ class StrictSchema:
         self._schema = schema
         self._is_wrapped = schema.get("type") != "object"
 
-    @property
-    def request_fields(self) -> Json:
+    def request_fields(self, *, with_patterns: bool) -> Json:
         """A map cannot be strict. The model then only sees the schema, and the reply is validated as always."""
         root = self._schema
         if self._is_wrapped:
             root = {"type": "object", "properties": {_ROOT: root}, "required": [_ROOT], "additionalProperties": False}
         is_strict = _can_be_strict(root, _MOST_LEVELS)
-        named = {"name": "answer", "schema": _strict(root) if is_strict else root, "strict": is_strict}
+        schema = _with_lists_of_types(_strict(root) if is_strict else root)
+        named = {
+            "name": "answer",
+            "schema": schema if with_patterns else _without_patterns(schema),
+            "strict": is_strict,
+        }
         return {"response_format": {"type": "json_schema", "json_schema": named}}
 
     def as_asked(self, example: str) -> str:
@@ -88,6 +92,48 @@ def _strict(node: Any) -> Any:
             fields[name] = fields[name] if takes_null(fields[name]) else {"anyOf": [fields[name], {"type": "null"}]}
         strict.update(required=list(fields), additionalProperties=False)
     return strict
+
+
+def _with_lists_of_types(node: Any) -> Any:
+    """Writes options as `"type": [t, "null"]`, since Databricks refuses anyOf. The reply is validated as declared."""
+    if not isinstance(node, dict):
+        return node
+    node = children(node, _with_lists_of_types)
+    if not (options := _options(node)):
+        return node
+    merged: Json = {}
+    for option in options:
+        merged.update(option)
+    merged.update((key, value) for key, value in node.items() if key not in ("anyOf", "oneOf"))
+    kinds = list(dict.fromkeys(kind for option in options for kind in _types(option)))
+    merged["type"] = kinds if kinds[1:] else kinds[0]
+    merged.pop("const", None)
+    merged.pop("enum", None)
+    if all(values := [_values(option) for option in options]):
+        merged["enum"] = list(dict.fromkeys(value for some in values for value in some))
+    return merged
+
+
+def _values(node: Json) -> list[Any]:
+    """Returns the only values that the node allows, or none if it allows others."""
+    if node.get("type") == "null":
+        return [None]
+    return [node["const"]] if "const" in node else list(node.get("enum", ()))
+
+
+def _types(node: Json) -> list[str]:
+    kind = node.get("type") or [_TYPE_OF_VALUE[type(value)] for value in _values(node)] or "object"
+    return kind if isinstance(kind, list) else [kind]
+
+
+def _without_patterns(node: Any) -> Any:
+    """Moves each pattern into the description, where the model may still see it."""
+    if not isinstance(node, dict):
+        return node
+    node = children(node, _without_patterns)
+    if pattern := node.pop("pattern", None):
+        node["description"] = f"{node.get('description', '')} It must match {pattern}".strip()
+    return node
 
 
 def without_added_nulls(value: Any, node: Any) -> Any:

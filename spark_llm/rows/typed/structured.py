@@ -4,24 +4,23 @@ from __future__ import annotations
 
 import datetime
 import decimal
-import itertools
 import json
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from fractions import Fraction
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-import regex
 from dateutil.parser import isoparse
 
 from spark_llm.errors import RowError
 from spark_llm.rows.typed import lenient_json, validators
+from spark_llm.rows.typed.validation import SchemaValidator, refuse_constant
 
 INTEGER_BITS = {"byte": 8, "short": 16, "integer": 32, "long": 64}
+TIMESTAMPS = ("timestamp", "timestamp_ntz")
 _WIDE = decimal.Context(prec=80, rounding=decimal.ROUND_HALF_UP)
-_PATTERN_SECONDS = 1
 _FLOAT_MAX = 3.4028234663852886e38
 
 
@@ -38,7 +37,12 @@ class Shape:
     @property
     def has_timestamps(self) -> bool:
         parts = [self.item] if self.item else self.fields.values()
-        return self.kind == "timestamp" or any(part.has_timestamps for part in parts)
+        return self.kind in TIMESTAMPS or any(part.has_timestamps for part in parts)
+
+    def with_timestamps_as_text(self) -> Shape:
+        fields = {name: part.with_timestamps_as_text() for name, part in self.fields.items()}
+        kind = "string" if self.kind in TIMESTAMPS else self.kind
+        return replace(self, kind=kind, fields=fields, item=self.item and self.item.with_timestamps_as_text())
 
 
 @dataclass(frozen=True)
@@ -71,17 +75,13 @@ class OutputSchema:
 
     def _validated(self, text: str) -> Any:
         try:
-            exact = json.loads(text, parse_float=decimal.Decimal, parse_constant=_refuse_constant)
+            exact = json.loads(text, parse_float=decimal.Decimal, parse_constant=refuse_constant)
             exact = lenient_json.coerced(exact, self.validation) if self.is_lax else exact
             plain = _with_floats(exact)
         except (ValueError, ArithmeticError, RecursionError) as error:
             raise RowError("invalid_output", f"The answer is not JSON: {error}.") from None
-        if problem := next(self._validator.iter_errors(plain), None):
-            # jsonschema's own message would quote the answer, and its path the keys of a map.
-            steps = itertools.pairwise(problem.absolute_schema_path)
-            path = ".".join(["$", *(str(name) for keyword, name in steps if keyword == "properties")])
-            rule = f"{problem.validator}: {json.dumps(problem.validator_value)[:200]}"
-            raise RowError("invalid_output", f"The answer breaks the schema at {path} ({rule}).")
+        if problem := self._validator.problem_of(plain):
+            raise RowError("invalid_output", f"The answer breaks the schema {problem}.")
         return exact
 
     @cached_property
@@ -89,28 +89,8 @@ class OutputSchema:
         return self.pickled_model and validators.load_model(self.pickled_model)
 
     @cached_property
-    def _validator(self) -> Any:
-        from jsonschema import Draft202012Validator, ValidationError
-        from jsonschema.validators import extend, validator_for
-
-        def multiple_of(validator: Any, step: float, value: Any, schema: Any) -> Iterator[ValidationError]:
-            """In floats, 19.99 is no multiple of 0.01."""
-            if validator.is_type(value, "number") and (
-                value in (math.inf, -math.inf) or Fraction(str(value)) % Fraction(str(step))
-            ):
-                yield ValidationError("not a multiple")
-
-        # Python's own re, which jsonschema uses, lacks classes such as \p{L}.
-        def pattern(validator: Any, wanted: str, value: Any, schema: Any) -> Iterator[ValidationError]:
-            try:
-                if isinstance(value, str) and not regex.search(wanted, value, timeout=_PATTERN_SECONDS):
-                    yield ValidationError("no match")
-            except TimeoutError:
-                yield ValidationError("no match in time")
-
-        standard = validator_for(self.validation, Draft202012Validator)
-        keywords = {"multipleOf": multiple_of, "pattern": pattern}
-        return extend(standard, keywords)(self.validation)  # type: ignore[no-untyped-call]
+    def _validator(self) -> SchemaValidator:
+        return SchemaValidator(self.validation)
 
 
 def _with_floats(value: Any) -> Any:
@@ -119,10 +99,6 @@ def _with_floats(value: Any) -> Any:
     if isinstance(value, list):
         return [_with_floats(item) for item in value]
     return float(value) if isinstance(value, decimal.Decimal) else value
-
-
-def _refuse_constant(name: str) -> None:
-    raise ValueError(f"{name} is not a JSON number")
 
 
 def _convert(value: Any, shape: Shape) -> Any:
@@ -173,23 +149,21 @@ def _moment(text: str, kind: str) -> datetime.date:
         moment: datetime.datetime = isoparse(text)
     except ValueError:
         raise ValueError(f"a value is not a real ISO {kind}") from None
-    if not 1678 <= moment.year <= 2261:
-        raise ValueError("a timestamp is outside pandas' range of years, 1678 to 2261")
     if kind == "timestamp_ntz":
         return moment.replace(tzinfo=None)
-    return moment.astimezone(datetime.timezone.utc) if moment.tzinfo else moment
+    with suppress(OverflowError):  # the last hours of 9999 keep their offset
+        return moment.astimezone(datetime.timezone.utc) if moment.tzinfo else moment
+    return moment
 
 
-def in_zone(value: Any, shape: Shape, zone: datetime.tzinfo) -> Any:
-    """The value with each timestamp that has no offset taken to be in this zone."""
+def with_timestamps(value: Any, shape: Shape, change: Callable[[datetime.datetime, str], Any]) -> Any:
+    """Returns the value with `change(timestamp, kind)` in place of each timestamp."""
     if value is None:
         return None
     if shape.kind == "struct":
-        return {name: in_zone(value[name], part, zone) for name, part in shape.fields.items()}
+        return {name: with_timestamps(value[name], part, change) for name, part in shape.fields.items()}
     if shape.item is not None and shape.kind == "map":
-        return {key: in_zone(item, shape.item, zone) for key, item in value.items()}
+        return {key: with_timestamps(item, shape.item, change) for key, item in value.items()}
     if shape.item is not None:
-        return [in_zone(item, shape.item, zone) for item in value]
-    if shape.kind == "timestamp" and value.tzinfo is None:
-        return value.replace(tzinfo=zone).astimezone(datetime.timezone.utc)
-    return value
+        return [with_timestamps(item, shape.item, change) for item in value]
+    return change(value, shape.kind) if shape.kind in TIMESTAMPS else value

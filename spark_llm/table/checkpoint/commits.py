@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from contextlib import suppress
 
 from pyspark.sql import DataFrame
@@ -16,6 +17,7 @@ _ROWS_A_FILE = 500_000
 _SMALL_ROWS = 100_000
 # Up to 32 folders, Spark lists them without a job.
 _SMALL_ONES_WORTH_MERGING = 16
+_MOST_COPIES = 3
 _REPLACES = "_replaces"
 _END_OF_LIST = "end"
 
@@ -27,11 +29,14 @@ class Commits:
         self._folder = folder
         self._place = folder.of_task(task)
         names = [name for name in folder.in_task(task) if name.split("-")[2:3] in (["commit"], ["merged"])]
-        self._replaced_ones: set[str] = set()
+        self._sources: dict[str, set[str]] = {}
+        """For each live merged commit, the commits that it replaces and that are still there."""
+        replaced: set[str] = set()
         for name in reversed(names):
-            if "-merged-" in name and name not in self._replaced_ones:
-                self._replaced_ones.update(set(self._replaced(name)) & set(names))
-        self.live = [name for name in names if name not in self._replaced_ones]
+            if "-merged-" in name and name not in replaced:
+                self._sources[name] = set(self._replaced(name)) & set(names)
+                replaced |= self._sources[name]
+        self.live = [name for name in names if name not in replaced]
         """Those that were there when the call began."""
 
     def read(self, names: list[str], *, is_strict: bool = False) -> DataFrame:
@@ -43,23 +48,39 @@ class Commits:
         return name
 
     def merge_small_ones(self) -> None:
-        """The merged ones stay for a week, since another call may be reading them. Connect cannot merge."""
-        small = [name for name in self.live if _rows(name) < _SMALL_ROWS]
-        if len(small) < _SMALL_ONES_WORTH_MERGING or is_connect(self._folder.spark):
+        """Merges commits that have been copied equally often, so that no row is on the disk more than three times.
+
+        What was merged stays for a week, since another call may be reading it. Connect cannot merge.
+        """
+        if is_connect(self._folder.spark):
             return
+        for name, sources in self._sources.items():
+            if name < stamp(WEEK):
+                for source in sources:
+                    self._folder.remove(f"{self._place}/{source}")
+                sources.clear()
+        for copies in range(1, _MOST_COPIES):
+            small = [name for name in self.live if _rows(name) < _SMALL_ROWS and self._copies(name) == copies]
+            if len(small) >= _SMALL_ONES_WORTH_MERGING:
+                self._merge(small)
+
+    def _copies(self, name: str) -> int:
+        """Returns how often a live commit's rows are on the disk."""
+        return 1 + math.ceil(sum(map(_rows, self._sources.get(name, ()))) / max(1, _rows(name)))
+
+    def _merge(self, names: list[str]) -> None:
         # A file that cannot be read now may be readable later, so it is left as it is.
-        found = self.read(small).selectExpr("split_part(file, '/', -2) as name", "hash(*) as hash")
-        whole = found.groupBy("name").agg({"hash": "min", "*": "count"}).collect()
-        if len(small := [row.name for row in whole if row["count(1)"] == _rows(row.name)]) < 2:
+        found = self.read(names).selectExpr("split_part(file, '/', -2) as name", "hash(*) as hash")
+        counts = found.groupBy("name").agg({"hash": "min", "*": "count"}).collect()
+        whole = [row.name for row in counts if row["count(1)"] == _rows(row.name)]
+        if len(whole) < 2:
             return
-        name = f"{new_name()}-merged-{(count := sum(map(_rows, small)))}"
-        self._write(self.read(small, is_strict=True).drop("file"), name, count)
-        merges = sorted(one for one in (*self.live, *self._replaced_ones) if "-merged-" in one and one < stamp(WEEK))
-        too_old = set(self._replaced(merges[-1]) if merges else ()) & self._replaced_ones
-        for old in too_old:
-            self._folder.remove(f"{self._place}/{old}")
-        listed = "\n".join([*small, *(self._replaced_ones - too_old), _END_OF_LIST])
-        spark_internals.write_small_file(self._folder.spark, self._list_of(name), listed)
+        count = sum(map(_rows, whole))
+        merged = f"{new_name()}-merged-{count}"
+        self._write(self.read(whole, is_strict=True).drop("file"), merged, count)
+        earlier = [source for name in whole for source in self._sources.get(name, ())]
+        listed = "\n".join([*whole, *earlier, _END_OF_LIST])
+        spark_internals.write_small_file(self._folder.spark, self._list_of(merged), listed)
 
     def _write(self, records: DataFrame, name: str, count: int) -> None:
         in_few_files = records.coalesce(count // _ROWS_A_FILE + 1)

@@ -21,7 +21,6 @@ OF_A_COMMAND = ".spark-llm-checkpoint"
 TASK_NAME_LENGTH = 16
 WEEK = 7 * 24 * 3600
 _FORMAT_FOLDER = re.compile(r"spark-llm-format-(\d+)")
-_DATA_FILES = (".jsonl", ".json", ".csv", ".tsv", ".parquet", ".txt")
 _KNOWN_FAULTS = re.compile(
     r"No space left on device|Disk quota exceeded|Permission denied|Operation not permitted|Mkdirs failed"
     r"|Read-only file system|Access ?Denied|No FileSystem for scheme[^\n]*|[Nn]ot a directory"
@@ -61,24 +60,6 @@ class Folder:
                     f"checkpoint={self.path} holds something else, such as {unquote(others[0])}. "
                     "Use a new or empty folder. Nothing was changed."
                 )
-
-    def check_place(self) -> None:
-        """Refuses a new checkpoint whose name or place suggests that it is taken for an output, or lies in one."""
-        if self.formats or self.path.endswith(OF_A_COMMAND):
-            return
-        if self.path.lower().endswith(_DATA_FILES):
-            raise ConfigError(
-                f"checkpoint={self.path!r} looks like a file for the results, but names a folder for resuming. Choose "
-                "another name, and write the DataFrame that the call returns."
-            )
-        *above, name = self.path.split("/")
-        # Spark's readers pass over such names, which is why people give them to a folder inside a table.
-        is_hidden = bool(above) and (name.startswith(("_", ".")) or (len(above) > 1 and above[-1].startswith("_")))
-        if is_hidden or (above and file_system.exists(self.spark, "/".join([*above, "_SUCCESS"]))):
-            raise ConfigError(
-                f"checkpoint={self.path} seems to lie inside an output's folder, where a write with mode('overwrite') "
-                "would delete every answer. Put it beside the output, under a name that does not begin with _ or a dot."
-            )
 
     def names_in(self, folder: str) -> list[str]:
         """`folder` is a path within the checkpoint, as all that follow are."""

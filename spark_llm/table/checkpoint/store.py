@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass
 from typing import Any
 
 from pyspark.errors import AnalysisException
@@ -15,11 +16,11 @@ from spark_llm.display import counted
 from spark_llm.driver.backends import Deployment
 from spark_llm.errors import ConfigError, SparkLLMError, first_line
 from spark_llm.log import logger
-from spark_llm.table import file_system, plan
-from spark_llm.table.checkpoint import descriptions, lookup, older_formats
+from spark_llm.table import executor_copies, file_system, plan
+from spark_llm.table.checkpoint import descriptions, lookup, older_formats, placement
 from spark_llm.table.checkpoint.commits import Commits
 from spark_llm.table.checkpoint.descriptions import Use
-from spark_llm.table.checkpoint.folder import TASK_NAME_LENGTH, TEMPORARY, WEEK, Folder, new_name, stamp
+from spark_llm.table.checkpoint.folder import FORMAT, TASK_NAME_LENGTH, TEMPORARY, WEEK, Folder, new_name, stamp
 from spark_llm.table.columns import RECORD
 from spark_llm.table.plan import Part, RowValues
 from spark_llm.table.store import Store
@@ -27,6 +28,7 @@ from spark_llm.table.workspace import Workspace
 from spark_llm.transport.messages import SIMULATED
 
 _MOST_WRITERS_FOR_THE_PROOF = 64
+_OPEN = "-open-"
 _FOR_COPIES = {
     # A reader takes thousands of rows at once, but never more than a row group, whose size counts after compression.
     "compression": "none",
@@ -41,6 +43,15 @@ _FOR_COPIES = {
 }
 
 
+@dataclass(frozen=True)
+class Place:
+    """Where and how a call keeps its answers."""
+
+    path: str
+    interval: float
+    is_unasked: bool = False
+
+
 class _Task:
     """What a call knows of one task of the checkpoint."""
 
@@ -50,6 +61,8 @@ class _Task:
         self.use = Use.new(part.recipe, deployment)
         self.earlier_uses = Use.all_of(folder, part.task)
         self.real_uses = [use for use in self.earlier_uses if use.variant != SIMULATED]
+        self.open_calls = {name.rpartition("-")[2]: name for name in folder.in_task(part.task) if _OPEN in name}
+        """By call, the folder which says that no call has returned its answers."""
         self.is_explained = self.is_recorded = False
 
     @property
@@ -59,15 +72,27 @@ class _Task:
 
 
 class CheckpointStore(Store):
+    keeps_notes = True
+
     def __init__(
-        self, workspace: Workspace, path: str, interval: float, deployment: Deployment, about: Mapping[str, Any]
+        self, workspace: Workspace, call: str, place: Place, deployment: Deployment, about: Mapping[str, Any]
     ) -> None:
-        super().__init__(workspace)
-        self.interval = interval
+        super().__init__(workspace, call)
+        self.interval = place.interval
+        self._is_unasked = place.is_unasked
         self._deployment = deployment
         self._about = about
-        self._folder = Folder(workspace.spark, path)
-        self._folder.check_place()
+        if (problem := deployment.info.identity_problem) and not place.is_unasked:
+            raise ConfigError(
+                f"A checkpoint must know which weights answer, and those of {deployment.info.model} could not be "
+                f"identified: {problem}. Call stop() and start() to try again, or copy the model to a local disk."
+            )
+        self._folder = Folder(workspace.spark, place.path)
+        if place.is_unasked and not deployment.knows_its_weights and self._folder.tasks():
+            logger.warning("The server does not say which weights it has, so an earlier run's answers are dropped.")
+            self._folder.remove(f"spark-llm-format-{FORMAT}")
+            self._folder = Folder(workspace.spark, place.path)
+        self._may_be_overwritten = placement.checked(self._folder)
         self._older = older_formats.OlderFormats(self._folder, deployment)
         self._tasks: dict[str, _Task] = {}
         self._sources: dict[Part, list[older_formats.Source]] = {}
@@ -85,6 +110,8 @@ class CheckpointStore(Store):
         task, found = self._task(part), []
         if task.commits.live:
             stored = task.commits.read(task.commits.live).drop("file")
+            if self._is_unasked:  # whatever refused a row may have been mended since
+                stored = stored.where("error_kind is null")
             found.append(lookup.only_wanted(stored, wanted.select("key"), count))
         earlier = [self._older.read(source, part.recipe) for source in self._sources[part]]
         earlier += [stored] if part.recipe.key_fields and task.commits.live else []
@@ -129,7 +156,10 @@ class CheckpointStore(Store):
         is_local = self._workspace.cluster.manager == "local"
         writers = 1 if is_local else min(self._deployment.capacity.slots, _MOST_WRITERS_FOR_THE_PROOF)
         for part in parts:
-            self._record_use(self._task(part), writers)
+            self._record_use(task := self._task(part), writers)
+            if self._call not in task.open_calls:
+                name = task.open_calls[self._call] = f"{new_name()}{_OPEN}{self._call}"
+                self._folder.write(self._workspace.spark.range(1, numPartitions=1), self._in_task(task, name))
 
     def holding(self, records: DataFrame) -> AbstractContextManager[DataFrame]:
         return self._workspace.kept(records)
@@ -151,7 +181,42 @@ class CheckpointStore(Store):
             logger.warning("The result is kept on the executors, so write it out soon. %s", first_line(error))
             return super().secure(result)
         file_system.remove_at_exit(self._folder.spark, self._folder.path_of(place))
-        return copy
+        # An overwrite of the folder above deletes the copy before it reads the result.
+        return executor_copies.cached(copy) if self._may_be_overwritten else copy
+
+    def open_calls(self) -> set[str]:
+        return {self._call, *(call for task in self._tasks.values() for call in task.open_calls)}
+
+    def settle(self, calls: Collection[str]) -> None:
+        for task in self._tasks.values():
+            for call in task.open_calls.keys() & {self._call, *calls}:
+                self._folder.remove(self._in_task(task, task.open_calls[call]))
+
+    def with_notes(self, part: Part, rows: DataFrame, count: int) -> DataFrame:
+        commits = self._task(part).commits
+        if not commits.live:
+            return super().with_notes(part, rows, count)
+        rows = rows.withColumn("note_key", self._key_of_note(part))
+        stored = lookup.only_wanted(commits.read(commits.live), rows.select("note_key"), count)
+        least = F.expr("min(double(get_json_object(extras, '$.note'))) as note")
+        notes = stored.groupBy(F.col("key").alias("note_key")).agg(least)
+        return rows.join(notes.hint("merge"), "note_key", "left").drop("note_key")
+
+    def add_notes(self, part: Part, notes: DataFrame) -> None:
+        """A note is a record that has only a key and `extras`, so that it is merged and forgotten with the answers."""
+        given = {"key": self._key_of_note(part), "extras": F.to_json(F.struct("note"))}
+        records = notes.select(*(given.get(name, F.lit(None)).cast(kind).alias(name) for name, kind in RECORD.items()))
+        with self._workspace.kept(records) as kept:
+            try:
+                self._task(part).commits.write(kept, self._workspace.count(kept))
+            except SparkLLMError as error:  # a folder that is read-only can still serve a call that sends nothing
+                logger.warning("A later call will not know what this one has decided. %s", first_line(error))
+
+    def _key_of_note(self, part: Part) -> Column:
+        return F.sha2(F.concat_ws(" ", F.lit("note"), F.lit(self._task(part).use.variant), "subject"), 256)
+
+    def _in_task(self, task: _Task, name: str) -> str:
+        return f"{self._folder.of_task(task.part.task)}/{name}"
 
     def close(self) -> None:
         for task in self._tasks.values():
@@ -177,7 +242,7 @@ class CheckpointStore(Store):
         task.is_recorded = True
         # The last but one stays too, since a call that runs beside this one may be checking that it is there.
         for use in set(task.earlier_uses[:-1]) - {*task.real_uses[:1], *task.real_uses[-1:]}:
-            self._folder.remove(f"{self._folder.of_task(task.part.task)}/{use}")
+            self._folder.remove(self._in_task(task, str(use)))
 
     @contextmanager
     def _kept(self, frame: DataFrame) -> Iterator[DataFrame]:

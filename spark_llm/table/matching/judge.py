@@ -101,10 +101,14 @@ class Judge:
 
     def outcome(self) -> tuple[Outcome, Counter[str]]:
         """That of the pairs' own answers, and the counts of all requests."""
-        aggregates = Outcome.aggregates("answer", has_guesses=False)
+        aggregates = Outcome.aggregates("answer", {})
         everything = plan.union([frame.select("answer") for frame in (self.answers, *self._beside)])
         own, of_all = (self._workspace.totals(frame, answer=aggregates).answer for frame in (self.answers, everything))
-        return Outcome.of(own, self._recipe.options), Outcome.of(of_all, {}).counts
+        options, part = self._recipe.options, self._runner.part_of(self._recipe)
+        outcome = self._runner.verdicts.without_accepted(
+            Outcome.of(own, options), self.answers, "answer", part, options
+        )
+        return outcome, Outcome.of(of_all, {}).counts
 
     def _rewordings_work(self) -> bool:
         """A wording can turn a small model against every pair, which shows on the most similar ones."""

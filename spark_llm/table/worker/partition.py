@@ -14,10 +14,8 @@ from pyspark import TaskContext
 
 from spark_llm.errors import leaving_task, without_quotation
 from spark_llm.rows.answer import Answer
-from spark_llm.stats import ErrorRate
 from spark_llm.table import inputs
 from spark_llm.table.worker.ordered_map import Handler, OrderedMap
-from spark_llm.transport.driver_link import TaskEnd
 from spark_llm.transport.messages import Transport
 from spark_llm.worker.connectors import Connector
 
@@ -47,21 +45,23 @@ class _Tally:
         counts = self._unsent
         if not counts:
             asyncio.get_running_loop().call_later(_REPORT_DELAY, self.send)
+        if not answer.is_cached:
+            counts["prompt_tokens"] += answer.prompt_tokens or 0
+            counts["completion_tokens"] += answer.completion_tokens or 0
+        if answer.is_repeat:
+            return
         counts["rows"] += 1
         if answer.is_skipped:
             counts["skipped"] += 1
         elif answer.is_cached:
             counts["reused_rows"] += 1
-        else:
-            counts["prompt_tokens"] += answer.prompt_tokens or 0
-            counts["completion_tokens"] += answer.completion_tokens or 0
         if answer.finish_reason == "length":
             counts["cut_off"] += 1
         if answer.truncated:
             counts["truncated"] += 1
-        if answer.error_kind:
-            counts[f"error.{answer.error_kind}"] += 1
-            self._examples.setdefault(answer.error_kind, without_quotation(answer.error_message or ""))
+        for error in answer.failures if answer.error_kind or answer.extras else ():
+            counts[f"error.{error['kind']}"] += 1
+            self._examples.setdefault(error["kind"], without_quotation(error["message"]))
 
     def send(self) -> None:
         if self._unsent:
@@ -130,19 +130,7 @@ def answer_batches(
             yield [answer for answers in batch for answer in answers]
 
 
-def within_error_rate(
-    batches: Iterable[list[Answer]], limit: float | None, connector: Connector, call: str
-) -> Iterator[list[Answer]]:
-    """For a lazy UDF, which has no end but that of its tasks."""
-    rate = ErrorRate(limit)
-    for answers in batches:
-        errors = [f"{one.error_kind}: {one.error_message}" for one in answers if one.error_kind]
-        asked = sum(not answer.is_skipped for answer in answers)
-        rate += ErrorRate(limit, asked, len(errors), without_quotation(errors[0]) if errors else "")
-        yield answers
-    if limit != 1 and connector.link and (context := TaskContext.get()):
-        end = TaskEnd(call, context.stageId(), context.partitionId(), context.taskAttemptId(), rate)
-        # Without the driver, the job's bound holds only if each partition keeps to it.
-        rate = connector.link.ask(end, ErrorRate) or rate
-    with leaving_task():
-        rate.check()
+def query_of(context: TaskContext) -> int | None:
+    """Returns the execution id of the task's query. An action on an RDD has none."""
+    query = context.getLocalProperty("spark.sql.execution.id")
+    return int(query) if query else None

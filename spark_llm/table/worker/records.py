@@ -67,7 +67,7 @@ def to_records(
     try:
         for answers in answer_batches(answering, connector, call, read(), rows_per_request=step):
             pairs = [(key, one) for key, one in zip(keys.popleft(), answers, strict=True) if one is not UNANSWERED]
-            records = [(*key, *columns.to_record(one, parts[key[0]][0].stored_as)) for key, one in pairs]
+            records = [(*key, *columns.to_record(one, parts[key[0]][0].stored_as), call) for key, one in pairs]
             yield pd.DataFrame(records, columns=_COLUMNS, dtype=object)
     except SparkLLMError as error:
         if not hands_in:
@@ -75,4 +75,5 @@ def to_records(
         failures.append(error)
     if failures:
         said = Answer(error_kind=type(failures[0]).__name__, error_message=without_footer(str(failures[0])))
-        yield pd.DataFrame([(FAILURE, "", 0, 0, *columns.to_record(said, "text"))], columns=_COLUMNS, dtype=object)
+        record = FAILURE, "", 0, 0, *columns.to_record(said, "text"), call
+        yield pd.DataFrame([record], columns=_COLUMNS, dtype=object)

@@ -9,6 +9,7 @@ import pytest
 from spark_llm import InferenceError
 from spark_llm.checks.report import CheckReport, Finding
 from spark_llm.checks.spark_conf import ClusterSettings
+from spark_llm.cluster.query_plans import QueryFacts, StageFacts
 from spark_llm.control import listener
 from spark_llm.driver import progress
 from spark_llm.driver.backends import Capacity
@@ -45,10 +46,10 @@ def test_the_driver_hears_only_signed_fresh_messages():
 
 
 def test_the_error_rate_is_judged_over_a_whole_stage():
-    rates = ErrorRates(lambda stage: 2)
-    assert not rates.of_stage(TaskEnd("u", 1, 0, 0, ErrorRate(0.1, 10, 10, "e"))).is_too_high
-    assert not rates.of_stage(TaskEnd("u", 1, 1, 1, ErrorRate(0.1, 90, 0))).is_too_high
-    assert not rates.of_stage(TaskEnd("u", 2, 0, 2, ErrorRate(0.1, 10, 10, "e"))).is_too_high
+    rates = ErrorRates(lambda query: QueryFacts(), lambda stage: StageFacts(0, stage, 2, 2, stage))
+    assert not rates.of_stage(TaskEnd("u", 0, 1, 0, 0, ErrorRate(0.1, 10, 10, "e"))).is_too_high
+    assert not rates.of_stage(TaskEnd("u", 0, 1, 1, 1, ErrorRate(0.1, 90, 0))).is_too_high
+    assert not rates.of_stage(TaskEnd("u", 0, 2, 0, 2, ErrorRate(0.1, 10, 10, "e"))).is_too_high
     with pytest.raises(InferenceError, match="10 of 10 rows"):
         rates.of_unfinished_stages()[0].check()
 

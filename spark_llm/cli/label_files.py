@@ -32,7 +32,8 @@ def _from_lines(lines: list[str], path: Path) -> dict[str, str]:
     for line in lines:
         label, *rest = _SURE_COLON.split(line, maxsplit=1)
         start, colon, end = line.partition(":")
-        if colon and not rest and starts[start] == 1 and not (start[-1:].isdigit() and end[:1].isdigit()):
+        is_in_label = starts[start] > 1 or (start[-1:].isdigit() and end[:1].isdigit())
+        if colon and not rest and not is_in_label:
             if len(end.split()) == 1:
                 raise ConfigError(
                     f"In {path}, {line[:80]!r} may be one label, or a label and its description. Put a space after "

@@ -6,7 +6,7 @@ from openai.types.chat import ChatCompletion
 
 from spark_llm import ConfigError, Endpoint
 from spark_llm.rows.whole_requests import RequestRecipe
-from tests.support import control, sent, simulated_endpoint
+from tests.support import control, sent, simulated, simulated_endpoint
 
 CHAT = "/v1/chat/completions"
 
@@ -65,11 +65,11 @@ def lines_of(spark, *lines):
     return spark.createDataFrame([(one,) for one in lines], "value string")
 
 
-def test_the_served_model_answers_for_one_other_and_never_for_several(spark, llm, server, caplog):
-    rows = llm.batch(lines_of(spark, line("a", model="gpt-4o-mini"), line("b", "bye"))).collect()
-    assert [row.response.status_code for row in rows] == [200, 200]
-    assert "name the model 'gpt-4o-mini', which is not served. sim answers them" in caplog.text
-    sent(server)
+def test_a_server_with_adapters_answers_for_no_other_model(spark, llm, server):
+    with pytest.raises(
+        ConfigError, match=r"'tuned-v2', which is not served. Did you mean 'tuned'\? This server has adapters"
+    ):
+        llm.batch(lines_of(spark, line("a", model="tuned-v2")))
     with pytest.raises(ConfigError, match="several models that are not served: large, small"):
         llm.batch(lines_of(spark, line("a", model="small"), line("b", model="large")))
     assert sent(server) == 0
@@ -77,11 +77,18 @@ def test_the_served_model_answers_for_one_other_and_never_for_several(spark, llm
     assert {row.custom_id: row.response.status_code for row in beside.collect()} == {"a": 200, "b": 404}
 
 
-def test_an_endpoint_answers_for_another_model_only_under_model(spark, tmp_path):
+def test_an_endpoint_answers_for_another_model_only_under_model(spark, tmp_path, caplog):
     df = lines_of(spark, line("a", model="gpt-4o-mini"))
     with simulated_endpoint(tmp_path) as url:
         assert Endpoint(url).batch(df).first().response.status_code == 404
         assert Endpoint(url, model="sim").batch(df).first().response.status_code == 200
+    assert "name the model 'gpt-4o-mini', which is not served. sim answers them" in caplog.text
+
+
+def test_a_managed_server_without_adapters_answers_for_one_other_model(spark):
+    with simulated(spark) as llm:
+        rows = llm.batch(lines_of(spark, line("a", model="gpt-4o-mini"), line("b", "bye"))).collect()
+    assert [row.response.status_code for row in rows] == [200, 200]
 
 
 def test_every_line_has_an_id_of_its_own_and_the_order_of_keys_costs_nothing(spark, llm, server, tmp_path):

@@ -138,10 +138,20 @@ def test_a_mistake_is_named_before_any_request(spark, llm, url):
     assert sent(url) == 0
 
 
-def test_a_stored_answer_beats_a_guess_when_the_table_grows(spark, llm, tmp_path):
-    def asked(rows):
+def test_when_the_table_grows_a_stored_row_keeps_its_label_and_is_reused(spark, llm, tmp_path):
+    def labels(rows):
         df = frame(spark, dict(list(TRUTH.items())[:rows]))
         done = llm.classify(df, "{text}", list(TOPICS), agreement=0.8, details=True, checkpoint=tmp_path)
-        return {row.text for row in done.where("label.decided_by = 'model'").collect()}
+        return dict(done.select("text", "label").collect())
 
-    assert asked(1000) < asked(2000)
+    def asked(found):
+        return {text for text, label in found.items() if label.decided_by == "model"}
+
+    first, before = labels(1000), llm.stats().reused_rows
+    second = labels(2000)
+    assert asked(first) < asked(second)
+    assert {text: second[text].value for text in first} == {text: label.value for text, label in first.items()}
+    assert {text for text, label in second.items() if label.reused} == set(first)
+    assert llm.stats().reused_rows - before == 1000
+    assert max(len(asked(first)), len(asked(second) - asked(first))) < 700
+    assert sum(label.value == TRUTH[text] for text, label in second.items()) >= 0.8 * 2000

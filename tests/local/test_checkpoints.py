@@ -1,13 +1,16 @@
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from pyspark.sql import functions as F
 
-from spark_llm import Checkpoint, ConfigError, ServerLostError, SparkLLMError
+from spark_llm import Checkpoint, ConfigError, Endpoint, ServerLostError, SparkLLMError
 from spark_llm.table.checkpoint import commits
 from tests.fixtures import calls
-from tests.support import ROOT, control, in_background, numbered, of, prompts, sent, simulated, wait_until
+from tests.support import ROOT, control, in_background, mock_server, numbered, of, prompts, sent, simulated, wait_until
 
 FIXTURES = ROOT / "tests/fixtures"
 
@@ -260,13 +263,49 @@ def test_the_copy_of_the_users_columns_is_private(spark, llm, tmp_path):
     assert [file.stat().st_mode & 0o077 for file in holders] == [0]
 
 
-@pytest.mark.parametrize("name", ["out/_checkpoint", "out/.saved", "table/saved", "results.jsonl"])
+@pytest.mark.parametrize(
+    "name", ["out/_checkpoint", "new/.saved", "out/checkpoint", "table/saved", "table/_checkpoints/a", "results.jsonl"]
+)
 def test_a_checkpoint_that_an_output_would_delete_or_be_taken_for_is_refused(spark, llm, server, tmp_path, name):
     (tmp_path / "table").mkdir()
     (tmp_path / "table/_SUCCESS").touch()
     with pytest.raises(ConfigError, match=r"inside an output's folder|looks like a file for the results"):
         llm.generate(prompts(spark, ["a"]), "{prompt}", checkpoint=tmp_path / name)
     assert sent(server) == 0
+
+
+@pytest.mark.core
+def test_a_result_outlasts_the_overwrite_of_a_folder_that_holds_only_its_checkpoint(spark, llm, tmp_path):
+    done = llm.generate(numbered(spark, 3, 1), "{prompt}", checkpoint=tmp_path / "reviews/checkpoint")
+    done.select("id", "answer").write.mode("overwrite").parquet(str(tmp_path / "reviews"))
+    assert of(spark.read.parquet(str(tmp_path / "reviews"))) == ["row 0", "row 1", "row 2"]
+    assert of(llm.generate(prompts(spark, ["a"]), "{prompt}", checkpoint=tmp_path / "_checkpoints/reviews")) == ["a"]
+
+
+def test_weights_without_an_identity_get_no_checkpoint(spark, llm, server, tmp_path, monkeypatch):
+    known = llm._backend.deployment(spark)
+    unknown = replace(known, info=replace(known.info, identity_problem="no answer in 120 s"))
+    monkeypatch.setattr(llm._backend, "deployment", lambda spark: unknown)
+    with pytest.raises(ConfigError, match="could not be identified: no answer in 120 s"):
+        llm.generate(prompts(spark, ["a"]), "{prompt}", checkpoint=tmp_path)
+    assert sent(server) == 0
+
+
+def test_what_an_earlier_release_misjudged_is_asked_again(spark, tmp_path):
+    df, schema = prompts(spark, ["part", "fenced", "whole"]), "a int"
+    with mock_server(lambda *_: '{"a": 1}') as mock:
+        llm = Endpoint(mock.url)
+        llm.generate(df, "{prompt}", schema=schema, checkpoint=tmp_path)
+        (file,) = tmp_path.glob("spark-llm-format-*/*/*commit*/*.parquet")
+        records = pq.read_table(file).drop_columns(["call", "is_cached"])
+        part, fenced, whole = records.to_pylist()
+        part.update(finish_reason="repetition")
+        fenced.update(value=None, text='```json\n{"a": 1}\n```', error_kind="invalid_output", error_message="No JSON.")
+        pq.write_table(pa.Table.from_pylist([part, fenced, whole], records.schema), file)
+        file.with_name(f".{file.name}.crc").unlink()
+        mock.bodies.clear()
+        assert of(llm.generate(df, "{prompt}", schema=schema, checkpoint=tmp_path)) == [(1,)] * 3
+    assert len(mock.bodies) == 2
 
 
 def test_small_commits_are_merged_and_still_serve(spark, llm, server, tmp_path, monkeypatch):

@@ -15,7 +15,7 @@ import pytest
 from spark_llm import testing
 from spark_llm.cli import main, run, session
 from tests.local.test_batch import line as batch_line
-from tests.support import control, simulated_endpoint
+from tests.support import control, mock_server, simulated_endpoint
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +33,9 @@ def cli(spark, url, monkeypatch, tmp_path):
         monkeypatch.setattr(module, "open_session", lambda *_, **__: nullcontext(spark))
 
     def call(words):
-        endpoint = ["--endpoint", url] * (not words.startswith(("doctor", "diagnose")) and "--command" not in words)
+        endpoint = ["--endpoint", url] * (
+            not words.startswith(("doctor", "diagnose")) and not re.search("--command|--endpoint", words)
+        )
         monkeypatch.setattr("sys.argv", ["spark-llm", *shlex.split(words), *endpoint])
         try:
             main.main()
@@ -306,7 +308,7 @@ def test_a_command_that_fails_goes_on_from_a_checkpoint_of_its_own(cli, url, tmp
 
 def test_filter_takes_labelled_rows_and_gives_probabilities(cli):
     Path("in.csv").write_text("Some Text\ntwo\nthree\n")
-    Path("right.csv").write_text("some_text;LABEL\n" + "two;no\nthree;TRUE\n" * 5)
+    Path("right.csv").write_text("some_text;LABEL\n" + "two;no \nthree;TRUE\n" * 5 + "four;\n")
     cli("filter in.csv out.csv --prompt '{some text}' --calibrate-on right.csv --probability p --threshold 0")
     rows = list(csv.DictReader(io.StringIO(Path("out.csv").read_text("utf-8-sig"))))
     assert [(row["Some Text"], float(row["p"]) > 0.5) for row in rows] == [("two", False), ("three", True)]
@@ -332,3 +334,48 @@ def test_join_and_deduplicate_read_two_files_and_write_plain_columns(cli, tmp_pa
     assert cli("deduplicate c.csv groups.jsonl --prompt '{left.Name} or {right.Name}?'") == 0
     first, second, third = (json.loads(line)["group"] for line in Path("groups.jsonl").read_text().splitlines())
     assert first == third != second
+
+
+def test_labelled_rows_may_be_typed_loosely_and_no_input_may_be_the_output(cli):
+    Path("in.csv").write_text("text\ntwo\n")
+    Path("right.csv").write_text("text,label\n" + "two,Billing\nthree,bug \n" * 5 + "four,\n")
+    Path("labels.json").write_text('["billing", "bug"]')
+    words = "--prompt {text} --labels labels.json --calibrate-on right.csv --overwrite"
+    assert cli(f"classify in.csv out.csv {words} --dry-run") == 0
+    for output in ("right.csv", "labels.json"):
+        assert "would replace the input" in cli(f"classify in.csv {output} {words}")
+
+
+def test_each_table_has_its_own_encoding(cli, capsys):
+    Path("a.csv").write_text("name\nCafé\n", "cp1252")
+    Path("b.csv").write_text("name\nThé\n", "utf-8")
+    words = "--prompt '{left.name} or {right.name}?' --dry-run"
+    assert cli(f"join a.csv out.csv --right b.csv --encoding cp1252 {words}") == 0
+    assert "Café or Thé?" in capsys.readouterr().out
+    assert "such as --right-encoding cp1252" in cli(f"join b.csv out.csv --right a.csv {words}")
+    assert cli(f"join b.csv out.csv --right a.csv --right-encoding cp1252 {words}") == 0
+    assert "Thé or Café?" in capsys.readouterr().out
+
+
+def test_a_summary_is_marked_whatever_its_name_and_a_dry_run_shows_groups(cli, capsys):
+    Path("in.csv").write_text("kind,summary\na,=1+1\na,2\na,3\n")
+    words = "summarize in.csv out.csv --prompt {summary} --instruction Sum. --by kind"
+    assert cli(f"{words} --dry-run") == 0
+    assert re.match(r"1 group of 3 rows .*\n---\n=1\+1\n\n2\n\n3\n\nSum\.\n$", capsys.readouterr().out)
+    assert cli(words) == 0
+    assert cells(Path("out.csv"))[0]["summary"].startswith("'=1+1")
+
+
+@pytest.mark.parametrize("weights", ["", "--weights mock"])
+def test_its_own_checkpoint_reuses_no_error_and_no_answer_of_unknown_weights(cli, weights, caplog):
+    def say(body, earlier):
+        return (400, {"error": "No."}) if model == "old" and "bad" in str(body) else model
+
+    Path("in.csv").write_text("text\ngood\nbad\n")
+    with mock_server(say) as server:
+        words, model = f"run in.csv out.csv --prompt {{text}} --max-error-rate 0 --endpoint {server.url}", "old"
+        assert "1 of 2 rows failed" in cli(words)
+        assert "add --weights mock to go on" in caplog.text
+        model = "new"
+        assert cli(f"{words} {weights}") == 0
+    assert [row["answer"] for row in cells(Path("out.csv"))] == ["old" if weights else "new", "new"]

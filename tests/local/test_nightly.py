@@ -62,6 +62,9 @@ def test_the_error_rate_is_of_the_rows_that_were_asked(spark, llm, tmp_path):
     with pytest.raises(InferenceError, match="3 of 3 rows failed") as caught:
         llm.generate(prompts(spark, stored + failing), **call)
     assert of(caught.value.result) == [*stored, None, None, None]
+    llm.generate(prompts(spark, [*stored, "another job's row"]), **call)
+    with pytest.raises(InferenceError, match="3 of 3 rows failed"):
+        llm.generate(prompts(spark, stored + failing), **call)
     with pytest.raises(InferenceError, match="3 of 3 rows failed"):
         llm.generate(prompts(spark, stored + failing), "{prompt}", where="id >= 100", max_error_rate=0.05)
 
@@ -93,3 +96,21 @@ def test_on_demand_a_night_with_nothing_new_starts_no_server(spark, tmp_path):
 
     assert night() == (["row 0", "row 1", "row 2"], 1)
     assert night() == (["row 0", "row 1", "row 2"], 0)
+
+
+@pytest.mark.parametrize("verb", ["generate", "summarize"])
+def test_a_failure_that_a_call_has_accepted_fails_no_later_one(spark, llm, tmp_path, verb):
+    """The first row's error is one that is tried again each night."""
+
+    def night(rows, max_error_rate):
+        df = prompts(spark, ["[sim:status=403]", *(f"row {n}" for n in range(rows))])
+        call = {"checkpoint": tmp_path, "max_error_rate": max_error_rate}
+        if verb == "generate":
+            return of(llm.generate(df, "{prompt}", **call))
+        return of(llm.summarize(df, "{prompt}", "Sum up.", "id", "answer", **call))
+
+    assert night(20, 0.05).count(None) == night(22, 0.05).count(None) == 1
+    if verb == "generate":
+        assert night(3, 0.05).count(None) == 1
+        with pytest.raises(InferenceError, match="1 of 23 rows failed"):
+            night(22, 0.01)

@@ -6,6 +6,7 @@ import pytest
 from pyspark.sql import functions as F
 
 from spark_llm import ConfigError, Endpoint, InferenceError
+from spark_llm.errors import unwrapping
 from tests.support import answers, control, mock_server, of, prompts, sent, simulated_endpoint
 
 WEATHER = {"name": "weather", "parameters": {"type": "object", "properties": {"city": {"type": "string"}}}}
@@ -98,9 +99,11 @@ def test_tool_calls_stand_beside_the_text(spark, tmp_path):
         called, said, cut = of(
             Endpoint(url).generate(df, "{prompt}", tools=tools, tool_choice="weather", max_tokens=9, details=True)
         )
+        _, unforced, _ = of(Endpoint(url).generate(df, "{prompt}", tools=tools, max_tokens=9, details=True))
     ((name, arguments),) = called.value.tool_calls
     assert (name, json.loads(arguments), called.value.text) == ("weather", {"city": "Oslo"}, None)
-    assert tuple(said.value) == ("No need.", [])
+    assert (said.value, said.text, said.error.kind) == (None, "No need.", "invalid_output")
+    assert tuple(unforced.value) == ("No need.", [])
     assert cut.error.kind == "cut_off"
 
 
@@ -108,3 +111,27 @@ def test_a_server_without_a_tool_parser_is_found_before_any_row_is_sent(spark, l
     with pytest.raises(InferenceError, match=r"no tool parser.*tool_call_parser"):
         llm.generate(prompts(spark, ["the row"] * 3), "{prompt}", tools=[WEATHER])
     assert "the row" not in str(control(server)["recent"])
+
+
+def test_failed_samples_are_counted_and_drawn_again(spark, tmp_path):
+    def say(body, earlier):
+        texts = ['{"a": 9}' if is_mended or place == 3 else "oops" for place in range(body.get("n", 1))]
+        return 200, {"choices": [{"index": at, "message": {"content": text}} for at, text in enumerate(texts)]}
+
+    def draw(n, **options):
+        done = llm.generate(df, "{prompt}", n=n, temperature=1, schema="a int", checkpoint=tmp_path, **options)
+        return [sample and sample.a for sample in of(done)[0] or ()]
+
+    df, is_mended = prompts(spark, ["x"]), False
+    with mock_server(say) as server:
+        llm = Endpoint(server.url)
+        assert (draw(4), draw(4, seed=1)) == ([None, None, None, 9], [None, None, None, 9])
+        assert llm.stats().errors == {"invalid_output": 6}
+        with pytest.raises(InferenceError, match="3 of 4 samples failed"), unwrapping():
+            answers(df, llm.udf(n=4, temperature=1, schema="a int", max_error_rate=0.5)("prompt"))
+        for seeded in ({}, {"seed": 1, "max_requests": 0}):
+            with pytest.raises(InferenceError, match="A row failed with invalid_output"):
+                draw(2, on_error="raise", **seeded)
+        is_mended = True
+        assert (draw(2, on_error="raise"), server.bodies[-1]["n"]) == ([9, 9], 2)
+        assert (draw(4), server.bodies[-1]["n"]) == ([9] * 4, 1)

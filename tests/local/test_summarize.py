@@ -5,7 +5,7 @@ import re
 import pytest
 from pyspark.sql import functions as F
 
-from spark_llm import ConfigError, Endpoint, InferenceError
+from spark_llm import ConfigError, Endpoint
 from spark_llm.table.session_settings import tuned
 from tests.local.test_other_servers import serving
 from tests.support import mock_server, sent
@@ -95,11 +95,15 @@ def test_the_groups_are_those_of_group_by(spark, llm):
     assert [row.summary for row in llm.summarize(names, "{text}", "Sum up.", "name").collect()] == ["a\n\nb\n\nSum up."]
 
 
-def test_partial_answers_that_do_not_shrink_are_an_error_at_that_level(spark):
-    df = spark.range(100).selectExpr("concat('row ', id, ' of many') as text")
-    with (
-        mock_server(lambda *_: "long " * 40) as server,
-        pytest.raises(InferenceError, match=r"those for \d+ chunks") as caught,
-    ):
-        Endpoint(server.url).summarize(df, "{text}", "Sum up.", chunk_tokens=60)
-    assert len(server.bodies) <= int(re.search(r"\d+", str(caught.value))[0]) + 2
+def test_a_group_whose_partial_answers_do_not_shrink_fails_alone_at_that_level(spark):
+    def say(body, earlier):
+        return "wordy " * 40 if "wordy" in body["messages"][-1]["content"] else "short"
+
+    df = spark.range(100).selectExpr("if(id < 50, 'wordy', 'terse') as name", "concat(name, id, ' of many') as text")
+    with mock_server(say) as server:
+        found = dict(
+            Endpoint(server.url).summarize(df, "{text}", "Sum up.", "name", chunk_tokens=60, details=True).collect()
+        )
+    assert (found["terse"].value, found["wordy"].value, found["wordy"].error.kind) == ("short", None, "invalid_output")
+    chunks = int(re.search(r"do not get shorter: those for (\d+) chunks", found["wordy"].error.message)[1])
+    assert sum("wordy" in str(body) for body in server.bodies) == chunks

@@ -73,6 +73,17 @@ def test_agreement(kind):
     assert kind != "good" or np.mean([guessed for _, guessed in trials]) > 0.5
 
 
+@pytest.mark.parametrize("nights", [(5000, 2500), (2500,) * 4])
+def test_the_promise_for_each_nights_rows_is_one_for_the_table(nights):
+    rng, target = np.random.default_rng(3), Agreement(0.95, 1 - RISK)
+    tables = [table(kind, 0.75, rows, rng) for kind, rows in zip(KINDS, nights, strict=False)]
+    misses = 0
+    for _ in range(TRIALS):
+        drawn = [DrawnTable(np.ones(len(margins), int), is_right * 1, margins, rng) for is_right, margins in tables]
+        misses += np.mean(np.concatenate([one.labels(target)[0] for one in drawn])) < 0.95
+    assert misses <= ALLOWED
+
+
 @pytest.mark.parametrize("rate", [0.3, 0.01])
 @pytest.mark.parametrize("kind", KINDS)
 def test_recall_and_precision(kind, rate):

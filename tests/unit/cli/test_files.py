@@ -2,6 +2,7 @@
 
 import bz2
 import gzip
+import json
 from decimal import Decimal
 from functools import partial
 
@@ -10,7 +11,8 @@ import pytest
 
 from spark_llm import ConfigError
 from spark_llm.cli import json_records, output_checks, reading, record_files
-from spark_llm.cli.config import Config, read_labels
+from spark_llm.cli.config import Config
+from spark_llm.cli.label_files import read_labels
 from spark_llm.cli.places import Place
 from spark_llm.rows.template import Template
 
@@ -159,7 +161,7 @@ def test_the_template_is_fitted_to_the_headers_spelling():
 def test_labels_come_from_a_file(tmp_path):
     (tmp_path / "a.txt").write_text("billing: charges, refunds\r\n\r\n bug \r\n", "utf-8-sig")
     (tmp_path / "a.json").write_text('["billing", "bug"]')
-    assert read_labels([str(tmp_path / "a.txt")]) == {"billing": "charges, refunds", "bug": ""}
+    assert read_labels(tmp_path / "a.txt") == {"billing": "charges, refunds", "bug": ""}
     assert Config.of({"choices": (str(tmp_path / "a.json"),)}, {}).options["choices"] == ["billing", "bug"]
 
 
@@ -226,3 +228,47 @@ def test_a_compressed_file_gives_the_same_rows(tmp_path, suffix, pack):
 def test_a_name_that_repeats_and_is_not_read_gets_a_number(tmp_path):
     rows = read(tmp_path, "note,review,Note,note_1\na,b,c,d\n")
     assert rows == [{"note_2": "a", "review": "b", "Note_3": "c", "note_1": "d"}]
+
+
+@pytest.mark.parametrize("after_colon", [" ", "\u00a0", "\t", "", "  "])
+def test_any_space_or_none_may_follow_a_labels_colon(tmp_path, after_colon):
+    (tmp_path / "a.txt").write_text(f"billing:{after_colon}charges and refunds\nbug:{after_colon}\nother\n")
+    assert read_labels(tmp_path / "a.txt") == {"billing": "charges and refunds", "bug": "", "other": ""}
+
+
+def test_a_colon_may_be_a_part_of_a_label(tmp_path):
+    (path := tmp_path / "a.txt").write_text("topic:a\ntopic:b: the second\n10:30\nurl:x:\n")
+    assert read_labels(path) == {"topic:a": "", "topic:b": "the second", "10:30": "", "url:x": ""}
+    path.write_text("billing:charges\nbug\n")
+    with pytest.raises(ConfigError, match="may be one label, or a label and its description"):
+        read_labels(path)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_that_contradicts_its_encoding_is_refused(tmp_path, encoding):
+    text = "review\n" + "plain\n" * 300_000 + "Café\n"
+    assert read(tmp_path, text.encode("cp1252"), encoding="cp1252")[-1] == {"review": "Café"}
+    with pytest.raises(ConfigError, match="is Unicode, and --encoding cp1252 would garble it"):
+        read(tmp_path, text.encode(encoding), encoding="cp1252")
+
+
+@pytest.mark.parametrize("top", ["", "# exported\n", "# exported\n# by the shop, on Monday, at 9\n", "Shop\nMay\n\n"])
+@pytest.mark.parametrize("delimiter", ",;")
+def test_comments_and_titles_are_no_header_where_the_question_names_no_column(tmp_path, top, delimiter):
+    (path := tmp_path / "in.csv").write_text(top + delimited(delimiter))
+    assert list(reading.Input(Place.of(str(path)), Config(), Template((), ())).file.records()) == RECORDS
+
+
+def test_a_comment_that_could_be_the_header_is_refused(tmp_path):
+    (path := tmp_path / "in.csv").write_text("# id,review\n1,good\n2,bad\n")
+    with pytest.raises(ConfigError, match=r"Line 1 .* may be a comment or the header"):
+        reading.Input(Place.of(str(path)), Config(), Template((), ()))
+    path.write_text("#,review\n1,good\n")
+    assert list(reading.Input(Place.of(str(path)), Config(), Template((), ())).file.kinds) == ["#", "review"]
+
+
+def test_one_object_with_short_lists_is_one_row(tmp_path):
+    row = {"tags": ["a", "b"], "scores": [1, 2]}
+    assert read(tmp_path, json.dumps(row), "in.json") == [row]
+    with pytest.raises(ConfigError, match="a list for each column"):
+        read(tmp_path, json.dumps({"review": ["a"] * 11, "id": [1] * 11}), "in.json")

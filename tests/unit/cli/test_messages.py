@@ -1,6 +1,9 @@
+from unittest.mock import Mock
+
 import pytest
 
-from spark_llm.cli.config import FLAGS
+from spark_llm.cli import session
+from spark_llm.cli.config import FLAGS, Config
 from spark_llm.cli.messages import with_flags
 
 
@@ -19,3 +22,11 @@ from spark_llm.cli.messages import with_flags
 )
 def test_a_fix_names_a_flag_and_what_is_quoted_stays(message, wanted):
     assert with_flags(message, FLAGS) == wanted
+
+
+@pytest.mark.parametrize(("conf", "has_page"), [({}, "false"), ({"spark.ui.enabled": True}, "true")])
+def test_a_commands_own_session_has_no_web_page_unless_asked(monkeypatch, conf, has_page):
+    monkeypatch.setattr(session, "SparkSession", sessions := Mock())
+    monkeypatch.setattr(session.warnings, "filterwarnings", Mock())
+    with session.open_session(Config(conf=conf)):
+        assert sessions.builder.config.call_args.kwargs["map"]["spark.ui.enabled"] == has_page

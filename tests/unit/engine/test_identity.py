@@ -8,7 +8,9 @@ import pytest
 from spark_llm.engine import identity
 from spark_llm.engine.thinking import Thinking
 from spark_llm.host import model_files
+from spark_llm.host.facts import ModelFacts
 from spark_llm.host.spec import ServerSpec
+from spark_llm.transport.messages import ServerInfo
 
 
 def identity_of(model="m", **engine_args):
@@ -99,3 +101,26 @@ def test_a_changed_pooling_module_is_another_model(tmp_path):
         profiles.append(identity.profile(ServerSpec(str(tmp_path)), None))
     assert profiles[0].variant != profiles[1].variant
     assert profiles[0].identity == profiles[1].identity, "the keys of older checkpoints must stay"
+
+
+def test_the_hash_of_a_large_file_is_the_one_in_stored_keys(tmp_path):
+    spans = {f"t{n}": {"data_offsets": [n << 20, (n + 1) << 20]} for n in range(200)}
+    header = json.dumps(spans).encode()
+    with (tmp_path / "model.safetensors").open("wb") as file:
+        file.write(struct.pack("<Q", len(header)) + header)
+        for n in range(200):
+            file.seek(8 + len(header) + (n << 20) + (1 << 19))
+            file.write(str(n).encode())
+    assert model_files.content_hash(tmp_path) == "9e3dbbefc2546b13751942d52a4a8c61a13a2e2bfd4b55816b460a9761cc2cac"
+
+
+@pytest.mark.parametrize(
+    ("facts", "problem"),
+    [
+        (ModelFacts("unreadable", "no answer in 120 s"), "no answer in 120 s"),
+        (ModelFacts("unreadable", "no answer in 120 s", identity="m@abc"), ""),
+        (ModelFacts("unreadable", model_files.OF_ANOTHER_KIND), ""),
+    ],
+)
+def test_weights_that_could_not_be_read_have_no_identity(facts, problem):
+    assert identity.profile(ServerSpec("m"), facts).applied_to(ServerInfo("m")).identity_problem == problem

@@ -27,18 +27,17 @@ class Folder(pydantic.BaseModel):
     ("template", "given", "sent"),
     [
         ("What is the capital of {country}?", "Spain", "What is the capital of Spain?"),
-        ("What is the capital of {country}?", "What is the capital of Spain?", "What is the capital of Spain?"),
-        ("What is the capital of {country}?", "Name the capital of Spain.", "Name the capital of Spain."),
+        ("Subject: {x}\nIs this spam?", "Subject: you have won", "Subject: Subject: you have won\nIs this spam?"),
         ("Is this about a lost card? {text}", "I lost my card", "Is this about a lost card? I lost my card"),
         ("{text}\n\nIs it a safety risk?", "It is a safety risk.", "It is a safety risk.\n\nIs it a safety risk?"),
-        ("Q: {text}", "Q: Why?", "Q: Why?"),
+        ("Q: {text}", "Q: Why?", "Q: Q: Why?"),
         ("Q: {text}", "Quite {odd}", "Q: Quite {odd}"),
         ("{title}: {body}", {"title": "A", "body": 7}, "A: 7"),
         ("{title}: {body}", "A whole prompt", "A whole prompt"),
         (None, "A whole prompt", "A whole prompt"),
     ],
 )
-def test_an_input_fills_the_template_unless_it_is_a_whole_prompt(template, given, sent):
+def test_a_string_fills_the_only_field_and_is_else_a_whole_prompt(template, given, sent):
     assert recipe_for(template, examples=[(given, "a")]).shots == ((sent, "a"),)
 
 

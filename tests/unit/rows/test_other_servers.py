@@ -1,9 +1,13 @@
 """What servers other than vLLM say and demand. tests/release has a real llama.cpp."""
 
+import datetime
 import itertools
 import json
 import pickle
+from decimal import Decimal
+from typing import Literal
 
+import pydantic
 import pytest
 
 from spark_llm import ConfigError, Endpoint
@@ -13,6 +17,7 @@ from spark_llm.rows.batch_lines import read_line
 from spark_llm.rows.pooling import VectorRecipe
 from spark_llm.table.worker.partition import answer_batches
 from spark_llm.transport.messages import CHAT, EMBEDDINGS, Reply, ServerInfo
+from tests import support
 from tests.support import mock_server
 from tests.unit.answering import answered, recipe_for
 
@@ -162,3 +167,43 @@ def test_the_order_of_a_bodys_keys_counts_only_inside_a_schema():
     )
     first, second = ({"json_schema": {"schema": {"properties": dict.fromkeys(order, True)}}} for order in ("ab", "ba"))
     assert key(response_format=first) != key(response_format=second)
+
+
+class Order(pydantic.BaseModel):
+    at: datetime.datetime | None
+    kind: Literal["a", "b"] | None
+    total: Decimal | None
+    lines: list[int] | None = None
+    note: str = ""
+
+
+@pytest.mark.parametrize("refuses_patterns", [False, True])
+def test_a_schema_has_no_any_of_and_patterns_only_where_the_server_takes_them(refuses_patterns):
+    def say(body, earlier):
+        if '"anyOf"' in json.dumps(body) or (refuses_patterns and '"pattern"' in json.dumps(body)):
+            return 400, {"error": "Invalid JSON schema."}
+        return '{"at": null, "kind": null, "total": 1.5, "lines": null, "note": null}'
+
+    with mock_server(say) as server:
+        (answer,) = ask(server, ["x"], schema=Order)
+    assert answer.value == {"at": None, "kind": None, "total": Decimal("1.5"), "lines": None, "note": ""}
+    fields = server.bodies[-1]["response_format"]["json_schema"]["schema"]["properties"]
+    assert (fields["at"]["type"], "pattern" in fields["at"]) == (["string", "null"], not refuses_patterns)
+    assert (fields["kind"]["enum"], fields["note"]["type"]) == (["a", "b", None], ["string", "null"])
+    assert (fields["lines"]["type"], fields["lines"]["items"]) == (["array", "null"], {"type": "integer"})
+
+
+def test_a_key_that_may_not_list_models_serves_a_model_that_is_named(monkeypatch):
+    monkeypatch.setattr(support._Mock, "do_GET", lambda handler: handler.reply(403, {"error": "Missing scope."}))
+
+    def say(body, earlier):
+        return "fine" if server.keys[earlier] == "Bearer right" else (401, {"error": "Wrong key."})
+
+    with mock_server(say) as server:
+        assert Endpoint(server.url, model="m", api_key="right")._backend.connector.described().info.route == CHAT
+        for settings, message in (
+            ({"model": "m", "api_key": "wrong"}, "refused the key"),
+            ({"api_key": "right"}, "model="),
+        ):
+            with pytest.raises(ConfigError, match=message):
+                Endpoint(server.url, **settings)._backend.connector.described()

@@ -206,3 +206,90 @@ def test_a_fault_of_ours_is_not_blamed_on_the_servers_reply(server, monkeypatch)
     monkeypatch.setattr("spark_llm.rows.text.reasoning.split_inline", lambda *arguments: {}["ours"])
     with pytest.raises(KeyError, match="ours"):
         ask(server, chat())
+
+
+def sent_rows(server):
+    return sum("the row" in str(body) for body in server.bodies)
+
+
+@pytest.mark.parametrize("options", [{}, {"max_tokens": 5}, {"n": 1}])
+@pytest.mark.parametrize(
+    ("finish", "kind"),
+    [
+        *((reason, "cut_off") for reason in ("repetition", "model_length", "a reason of next year")),
+        *((reason, "bad_input") for reason in ("content_filter", "content_filter: RECITATION", "SAFETY")),
+        *((reason, None) for reason in ("stop", "STOP", "end_turn", "eos", None)),
+    ],
+)
+def test_only_a_reason_that_means_a_whole_answer_passes(server, finish, kind, options):
+    answer = ask(server, chat("The total is", finish), **options)
+    assert (answer.error_kind, answer.value is None, sent_rows(server)) == (kind, bool(kind), 1)
+
+
+def test_a_server_that_ran_out_of_resources_is_asked_again(server):
+    assert ask(server, chat("The total is", "insufficient_system_resource"), chat()).value == "42"
+
+
+@pytest.mark.parametrize(
+    ("reply", "kind"),
+    [
+        ({"choices": [{"finish_reason": "content_filter"}]}, "bad_input"),
+        ({"choices": [{"message": {"content": {"text": "42"}}}]}, "server_error"),
+        (b'{"choices": [{"message": {"content": "\\ud83d"}}]}', "server_error"),
+    ],
+)
+def test_a_reply_that_another_attempt_would_not_change_is_paid_for_once(server, reply, kind):
+    assert (ask(server, (200, reply)).error_kind, sent_rows(server)) == (kind, 1)
+
+
+def test_an_account_without_credit_stops_the_job_at_once(server):
+    broke = 429, {"error": {"message": "You exceeded your current quota.", "code": "insufficient_quota"}}
+    with pytest.raises(InferenceError, match=r"no credit or quota left.*You exceeded your current quota"):
+        scripted(server, [broke], recipe_for(), otherwise=broke)
+    assert sent_rows(server) == 1
+
+
+CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+
+
+@pytest.mark.parametrize(
+    ("choice", "name", "arguments", "parameters", "problem"),
+    [
+        ("weather", "weather", '{"city": "Oslo"}', CITY, None),
+        ("auto", None, None, CITY, None),
+        ("weather", None, None, CITY, "called no tool"),
+        ("required", None, None, CITY, "called no tool"),
+        ("weather", "other", "{}", CITY, "tool_choice rules out"),
+        ("none", "other", "{}", CITY, "tool_choice rules out"),
+        ("weather", "weather", "[5]", CITY, "not a JSON object"),
+        ("auto", "weather", "{}", CITY, "required"),
+        ("auto", "weather", '{"city": 5}', CITY, "at $.city"),
+        ("auto", "weather", '{"city": 5}', {**CITY, "type": "dict"}, None),
+        ("auto", "weather", "{}", {**CITY, "$ref": "elsewhere.json"}, "required"),
+    ],
+)
+def test_a_tool_call_is_the_one_that_was_asked_for(server, choice, name, arguments, parameters, problem):
+    reply = chat(None, tool_calls=[{"function": {"name": name, "arguments": arguments}}]) if name else chat("Sunny.")
+    answer = ask(
+        server, reply, tools=[{"name": "weather", "parameters": parameters}, {"name": "other"}], tool_choice=choice
+    )
+    assert answer.error_kind == (problem and "invalid_output")
+    assert problem is None or problem in answer.error_message
+
+
+@pytest.mark.parametrize(
+    "layout",
+    ["{}", "```json\n{}\n```", "```\n{}\n```\n", "```JSON {}```", "Here it is:\r\n```json\r\n{}\r\n```\r\nDone."],
+)
+def test_json_is_read_inside_a_code_fence(server, layout):
+    value, text = {"code": "```py\n1\n```"}, {"type": "string"}
+    schema = {"type": "object", "properties": {"code": text}}
+    assert ask(server, chat(layout.format(json.dumps(value))), schema=schema).value == value
+    wrapped = layout.format('{"value": ["a"]}')
+    assert ask(server, chat(wrapped), schema={"type": "array", "items": text}).value == ["a"]
+    assert ask(server, chat(wrapped)).value == wrapped
+
+
+def test_two_fenced_answers_are_none(server):
+    said = "```json\n1\n```\nor\n```json\n2\n```"
+    assert ask(server, chat(said), schema={"type": "integer"}).error_kind == "invalid_output"

@@ -129,6 +129,6 @@ def check_seconds(name: str, value: object) -> None:
 
 def out_of_credit(reason: str) -> str:
     return (
-        f"The account has no credit or quota left, so no request can succeed: {reason.rstrip('.')}.\n"
+        f"The account has no credit or quota left (HTTP 402 or insufficient_quota): {reason.rstrip('.')}.\n"
         "Waiting will not help. Add credit or raise the quota, then make the call again."
     )

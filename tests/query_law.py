@@ -48,6 +48,7 @@ STEPS = {
     "window": _with_b("concat(b, row_number() over (partition by g order by a.value, id))"),
     "when": _with_b("case when a.error is null then concat(b, a.value) else 'none' end"),
     "repartition": Step("select /*+ repartition(3) */ * from {}", lambda df, second: df.repartition(3)),
+    "coalesce": Step("select /*+ coalesce(1) */ * from {}", lambda df, second: df.coalesce(1)),
     "join by id": Step(
         f"select id, g, prompt, a, b from {{}} join {_OTHER.format(2)} on id = other",
         lambda df, second: df.join(df.sparkSession.range(0, ROWS, 2), "id"),
@@ -144,7 +145,8 @@ def check(spark, first_llm, second_llm, model, query):
     assert Counter({prompt: times for prompt, times in model.asked.items() if prompt[0] == "p"}) <= Counter(asked)
     after = first_llm.stats()
     counts = after.rows - before.rows, after.errors.get("bad_input", 0) - before.errors.get("bad_input", 0)
-    if skips_rows:
+    # A task that runs several partitions cannot tell an equal row of the next one from a second evaluation.
+    if skips_rows or ("coalesce" in query.steps and query.distinct < ROWS):
         assert counts[0] <= ROWS
         assert counts[1] <= failed
     else:

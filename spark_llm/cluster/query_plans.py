@@ -30,6 +30,12 @@ class StageFacts:
     tasks: int
     first_udf: int
     """The RDD of the first pandas UDF in it."""
+    udf_partitions: tuple[int, ...] = ()
+    """For each pandas UDF in it, how often it is called. Under a coalesce or a union that is not once a task."""
+
+    @property
+    def calls_each_udf_once(self) -> bool:
+        return all(count == self.partitions for count in self.udf_partitions)
 
 
 def query_facts(spark: Any, query: int) -> QueryFacts:
@@ -52,10 +58,14 @@ def stage_facts(spark: Any, stage: int) -> StageFacts | None:
     """None once the stage's jobs have ended, or where the scheduler cannot be read."""
     with suppress(Exception):
         found = _scheduled(spark, stage).get()
-        scopes = {info.id(): info.scope() for info in _each(found.latestInfo().rddInfos())}
-        udfs = [rdd for rdd, scope in scopes.items() if scope.isDefined() and scope.get().name() == _RUNS_A_PANDAS_UDF]
+        udfs = {
+            info.id(): info.numPartitions()
+            for info in _each(found.latestInfo().rddInfos())
+            if info.scope().isDefined() and info.scope().get().name() == _RUNS_A_PANDAS_UDF
+        }
         rdd, tasks = found.rdd().id(), found.latestInfo().numTasks()
-        return StageFacts(found.firstJobId(), rdd, found.numPartitions(), tasks, min(udfs, default=rdd))
+        first = min(udfs, default=rdd)
+        return StageFacts(found.firstJobId(), rdd, found.numPartitions(), tasks, first, tuple(udfs.values()))
     return None
 
 

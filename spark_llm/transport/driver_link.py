@@ -140,6 +140,8 @@ class EvaluationPlan(msgspec.Struct):
     """Equal for a sort's two runs over its input."""
     column: str | None = None
     """One of the names, if the UDF stands beside a column of that name."""
+    is_alone: bool = False
+    """Whether the stage is known to have no other pandas UDF."""
 
 
 class StoreOffer(msgspec.Struct, tag=True):
@@ -161,7 +163,7 @@ class NeededScopes(msgspec.Struct):
 
 
 class TaskEnd(msgspec.Struct, tag=True):
-    """Gets the ErrorRate of the whole stage if this is its last task, else an empty one."""
+    """From a UDF that has had all of a partition. Gets the ErrorRate of the whole stage if this is its last one."""
 
     call: str
     query: int | None
@@ -172,6 +174,7 @@ class TaskEnd(msgspec.Struct, tag=True):
     new_rows: int = 0
     repeated_rows: int = 0
     """The rows that no other evaluation of the query had, and those that one had. Both are 0 without a store."""
+    use: str = ""
 
 
 class Recall(msgspec.Struct, tag=True):

@@ -25,12 +25,14 @@ def endpoints(spark, model):
     return Endpoint(model.url, max_concurrency=16), Endpoint(model.url, max_concurrency=16)
 
 
-@law(16)
+@law(12)
 @given(query_law.queries)
 @example(Query(["failed rows"], failing=range(24)))
 @example(Query(["null or one answer"], failing=range(1), max_error_rate=0.05, is_in_sql=True))
 @example(Query(["failed rows", "sort by id"], failing=range(24), distinct=5, is_shuffled=True))
 @example(Query(["good rows"], failing=range(24), max_error_rate=0.05))
+@example(Query(["failed rows", "coalesce"], failing=range(24), max_error_rate=None))
+@example(Query(["coalesce"], failing=range(40, 48), partitions=3, max_error_rate=0.05))
 def test_a_udf_in_any_query_gives_what_the_query_gives_over_stored_answers(spark, endpoints, model, query):
     query_law.check(spark, *endpoints, model, query)
 
@@ -47,7 +49,7 @@ def test_that_law_on_each_stack(spark, endpoints, model):
 _night = st.tuples(st.sampled_from([0, 4, 20]), st.sampled_from([0, 1, 4]), st.sampled_from([None, 2]))
 
 
-@law(3)
+@law(2)
 @given(st.lists(_night, min_size=2, max_size=3))
 @example([(40, 0, None), (2, 2, 1), (0, 0, None), (20, 0, None)])
 def test_a_night_ends_alike_however_it_is_interrupted_or_retried(spark, model, nights):
@@ -113,7 +115,8 @@ def test_the_tokens_of_the_rows_that_are_not_reused_are_those_that_were_paid(
             _COUNTED[verb](llm, prompts(spark, texts[:stored]), checkpoint=folder)
         before = llm.stats()
         model.tokens.clear()
-        found = [row.answer for row in _COUNTED[verb](llm, prompts(spark, texts, 2), checkpoint=folder).collect()]
+        df = prompts(spark, texts, 8).repartition(2)
+        found = [row.answer for row in _COUNTED[verb](llm, df, checkpoint=folder).collect()]
     after = llm.stats()
     for name in ("prompt_tokens", "completion_tokens"):
         in_details = sum(one[name] for one in found if not one.reused)

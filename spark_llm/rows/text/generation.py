@@ -215,7 +215,8 @@ class TextAnswerer(Answerer):
         is_free = self.info.version is not None and versions.has(self.info.version, "fits_max_tokens_to_context")
         first = most if is_free or self._samples else min(most, max(USUAL_TOKENS, most_tokens // 4))
         answer = await self._generate(body, row, first, reusable=reusable)
-        if answer.error_kind != "cut_off" or first == most or (answer.completion_tokens or first) < first:
+        is_at_our_limit = answer.error_kind == "cut_off" and answer.finish_reason == "length"
+        if not is_at_our_limit or first == most or (answer.completion_tokens or first) < first:
             return answer
         try:
             longer = await self._generate(body, row, most, reusable=reusable)

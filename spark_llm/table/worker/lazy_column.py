@@ -50,7 +50,7 @@ class LazyColumn:
             for answers in map(replay.recorded, answered):
                 rate += self._error_rate(answers)
                 yield answers
-            self._of_the_stage(rate, replay).check()
+            self._of_the_stage(rate, replay, use).check()
 
     def _error_rate(self, answers: list[Answer]) -> ErrorRate:
         samples = self.recipe.options.get("n") or 1
@@ -60,12 +60,13 @@ class LazyColumn:
         example = without_quotation("{kind}: {message}".format(**failed[0].failures[0])) if failed else ""
         return ErrorRate(self.recipe.options.get("max_error_rate"), asked, errors, example, samples > 1)
 
-    def _of_the_stage(self, own: ErrorRate, replay: Replay) -> ErrorRate:
+    def _of_the_stage(self, own: ErrorRate, replay: Replay, use: Use) -> ErrorRate:
         """Returns the rate that this task must judge. A lazy UDF has no end but that of its tasks."""
         link, context = self.connector.link, TaskContext.get()
-        if own.limit != 1 and link and context:
+        if link and context:
             task = query_of(context), context.stageId(), context.partitionId(), context.taskAttemptId()
-            if rate := link.ask(TaskEnd(self.call, *task, own, replay.new_rows, replay.repeated_rows), ErrorRate):
+            end = TaskEnd(self.call, *task, own, replay.new_rows, replay.repeated_rows, use.name)
+            if rate := link.ask(end, ErrorRate):
                 return rate
         # Without the driver, the job's bound holds only if each partition keeps to it.
         return ErrorRate() if replay.repeated_rows and not replay.new_rows else own

@@ -140,10 +140,10 @@ class Replay:
         self._scope, self._stores = plan.scope, list(map(owner.link_to, stores))
         if stores:
             position = self._position_in_task(context)
-            self._evaluation, self._prefix = f"{plan.run} {position}", use.name
+            # Under a coalesce, a task calls one UDF several times.
+            self._evaluation, self._prefix = f"{plan.run} {0 if plan.is_alone else position}", use.name
             if not self._recipe.is_repeatable:  # each use and each row is a draw of its own
-                place = f"{plan.place} {position}" if use.is_in_sql else ""
-                self._prefix += f" {place} {context.partitionId()}"
+                self._prefix += f" {plan.place if use.is_in_sql else ''} {context.partitionId()} {position}"
 
     def _position_in_task(self, context: TaskContext) -> int:
         """Counts the evaluations that this task began before this one. Each gets its rows from the one before it."""

@@ -51,7 +51,8 @@ def test_a_long_document_is_merged_in_order_and_traced(spark, reader, tmp_path, 
     )
     assert long.fields.value.asDict() == {"vendor": "Acme", "total": 77.0, "items": items}
     assert short.fields.value.asDict() == {"vendor": "Small", "total": 3.0, "items": []}
-    assert twin.fields == long.fields
+    assert {**twin.fields.asDict(), "reused": None} == {**long.fields.asDict(), "reused": None}
+    assert {twin.fields.reused, long.fields.reused} == {True, False}
     assert (broken.fields.value, broken.fields.error.kind) == (None, "bad_input")
     assert (empty.fields, empty.fields_evidence) == (None, None)
     assert [one.field for one in long.fields_evidence] == ["vendor", "total", *(f"items[{at}]" for at in range(100))]

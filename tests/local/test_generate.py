@@ -38,7 +38,8 @@ def test_duplicates_are_paid_once_and_every_row_and_column_comes_back(spark, llm
 
 
 def test_details_have_the_same_shape_as_the_udfs(spark, llm):
-    df, options = prompts(spark, ["a", None, "word " * 400]), {"choices": ["x y", "x", "z"], "details": True}
+    df = prompts(spark, ["a", None, "word " * 400])
+    options = {"choices": ["x y", "x", "z"], "details": True, "cache": False}
     assert of(llm.generate(df, "{prompt}", **options)) == answers(df, llm.udf("{prompt}", **options)())
 
 

@@ -267,8 +267,16 @@ class ServerManager(Verbs):
         spec = replace(spec, commits=running[0].commits if running else {})
         link = listener.open_link(cluster)
         # Rows would cross the network unencrypted on their way to another executor's server.
-        may_forward = not cluster.encrypts_traffic or spec.group_size > 1
-        lease = replace(self._backend.lease, id=secrets.token_hex(8), spec=spec, link=link, may_forward=may_forward)
+        shares_work = not cluster.encrypts_traffic
+        lease = replace(
+            self._backend.lease,
+            id=secrets.token_hex(8),
+            spec=spec,
+            link=link,
+            may_forward=shares_work or spec.group_size > 1,
+            shares_work=shares_work,
+            is_on_demand=self._on_demand,
+        )
         listener.receive(lease.link, lambda message: Instructions())
         return spark, cluster, lease
 

@@ -22,7 +22,7 @@ WHY_UNSHARED = {
 """Counts of rows with short answers that went one to a request, which is slower."""
 OF_THE_SERVERS = (
     *WHY_UNSHARED,
-    *("retries", "restarts", "prefix_cache_queries", "prefix_cache_hits", "preemptions"),
+    *("retries", "restarts", "forwarded", "prefix_cache_queries", "prefix_cache_hits", "preemptions"),
     *("up_ms", "full_ms", "working_ms", "cache_ms"),
 )
 """The counts that belong to no one call."""
@@ -67,6 +67,8 @@ class Stats(Table):
     unshared: Mapping[str, int] = field(default_factory=dict)
     """Rows with short answers that could not share a request, by the reason."""
     history: tuple[Sample, ...] = field(default=(), repr=False, compare=False)
+    forwarded: int = 0
+    """Requests that waited on one executor, and were answered by another's server."""
 
     @classmethod
     def from_counts(cls, counts: Mapping[str, int]) -> Stats:
@@ -101,6 +103,7 @@ class Stats(Table):
             *([] if self.kv_cache_usage is None else [("KV cache used", f"{self.kv_cache_usage:.0%}")]),
             *([] if self.full_share is None else [("preemptions", f"{self.preemptions:,}")]),
             *([("shared requests", f"off {unshared}")] if unshared else []),
+            *([("requests to other executors", f"{self.forwarded:,}")] if self.forwarded else []),
             ("retries", f"{self.retries:,}"),
             ("restarts", f"{self.restarts:,}"),
             *([("servers lost", f"on executor {', '.join(self.lost_servers)}")] if self.lost_servers else []),

@@ -6,12 +6,13 @@ import threading
 import time
 from collections.abc import Callable, Collection, Sequence
 
-from spark_llm.control.placement import Placement
+from spark_llm.control.placement import Placement, helpers_of
 from spark_llm.control.server_registry import Entry, Registry
 from spark_llm.stats import Counts
-from spark_llm.transport.driver_link import Instructions, PeerList, ServerStatus
+from spark_llm.transport.driver_link import HelperList, Instructions, PeerList, ServerStatus
 
 _ENDED_CALLS_KEPT = 16
+_HEARTBEATS_A_LIST = 5
 
 
 class Heartbeats:
@@ -58,10 +59,20 @@ class Heartbeats:
 
     def peers_for(self, executor: str) -> PeerList:
         with self._changed:
-            if not self._needs_peers:
-                self._needs_peers, self._round = True, self._round + 1
-                self._changed.notify_all()
+            self._have_supervisors_listen()
             return self.placement.peers_for(executor, self._by_executor())
+
+    def helpers_for(self, executor: str) -> HelperList:
+        with self._changed:
+            if helpers := helpers_of(executor, self._by_executor()):
+                self._have_supervisors_listen()
+            peers, interval = [one.peer for one in helpers if one.peer], self._registry.interval
+            return HelperList(peers, _HEARTBEATS_A_LIST * interval if len(peers) == len(helpers) else interval / 10)
+
+    def _have_supervisors_listen(self) -> None:
+        if not self._needs_peers:
+            self._needs_peers, self._round = True, self._round + 1
+            self._changed.notify_all()
 
     def add_groups(self, executors: Sequence[str], size: int, patience: float) -> None:
         with self._changed:

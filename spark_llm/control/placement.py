@@ -1,4 +1,4 @@
-"""Which executors share a server, and where an executor's requests go when it has no server that works."""
+"""Which executors share a server, and where an executor's requests go when its server is full or does not work."""
 
 from __future__ import annotations
 
@@ -12,8 +12,21 @@ Statuses = Mapping[str, ServerStatus]
 """By executor."""
 _GONE = ("lost", "stopping", "stopped")
 _CAN_ANSWER = ("ready", "starting", "idle")
-_MOST_PEERS = 16
+MOST_PEERS = 16
 _SECONDS_TO_ENLIST = 30
+
+
+def helpers_of(executor: str, statuses: Statuses) -> list[ServerStatus]:
+    """Returns the servers that may take this executor's waiting requests.
+
+    All take the same steps round a ring, so none has more than MOST_PEERS helpers, or more guests. The steps are
+    scattered, since executors with neighbouring numbers tend to be busy together.
+    """
+    ring = [name for name, one in statuses.items() if one.takes_requests and one.state in _CAN_ANSWER]
+    if executor not in ring:
+        return []
+    steps = random.Random(0).sample(range(1, len(ring)), min(MOST_PEERS, len(ring) - 1))
+    return [statuses[ring[(ring.index(executor) + step) % len(ring)]] for step in steps]
 
 
 class Placement:
@@ -68,8 +81,8 @@ class Placement:
         usable = [one for one in servers if one.state in _CAN_ANSWER and one.executor != executor]
         if (head := self.head_of(executor, statuses)) and head.state == "ready" and head in usable:
             usable = [head]
-        elif len(usable) > _MOST_PEERS:
-            usable = random.Random(executor).sample(usable, _MOST_PEERS)
+        elif len(usable) > MOST_PEERS:
+            usable = random.Random(executor).sample(usable, MOST_PEERS)
         peers: list[Peer] = [one.peer for one in usable if one.peer]
         if usable or any(one.state != "failed" for one in servers):
             self._hopeless_since = None

@@ -19,6 +19,7 @@ from spark_llm.stats import Counts, Stats
 from spark_llm.transport.driver_link import (
     EvaluationStart,
     Heartbeat,
+    HelperQuery,
     Instructions,
     Message,
     NeededScopes,
@@ -77,6 +78,8 @@ class Monitor:
                 return self.heartbeats.wait_for_news(message.status.executor, message.round)
         elif isinstance(message, PeerQuery):
             return self.heartbeats.peers_for(message.executor)
+        elif isinstance(message, HelperQuery):
+            return self.heartbeats.helpers_for(message.executor)
         elif isinstance(message, QuotaRequest):
             self.add_counts(message.counts)
             self.progress.update()

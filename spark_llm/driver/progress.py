@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from spark_llm.control.placement import MOST_PEERS
 from spark_llm.display import counted, duration
 from spark_llm.driver.history import History
 from spark_llm.errors import without_quotation
@@ -46,13 +47,20 @@ def _working(statuses: list[ServerStatus]) -> list[ServerStatus]:
     return [one for one in statuses if one.takes_requests and one.state not in ("lost", "failed")]
 
 
-def _rows_by_server(statuses: list[ServerStatus]) -> dict[object, int]:
-    """A group's rows may come from the tasks of any member."""
-    rows = Counter[object]()
-    for one in statuses:
-        if one.state not in ("lost", "failed") and (one.role or one.takes_requests):
-            rows[one.role.group if one.role else one.instance] += one.counts.total.get("rows", 0)
-    return rows
+def _answers_by_server(statuses: list[ServerStatus]) -> dict[str, int]:
+    return {one.instance: one.answered for one in _working(statuses)}
+
+
+def _repartition_advice(statuses: list[ServerStatus], before: Mapping[str, int]) -> tuple[str, str] | None:
+    """Returns how many servers have answered nothing since `before`, and the fix, if sharing work cannot reach them."""
+    working = _working(statuses)
+    idle = sum(one.answered == before.get(one.instance, 0) for one in working)
+    if not 0 < idle < len(working):
+        return None
+    # With fewer at work than one executor and its helpers, there was no more work to share.
+    if all(one.shares_work for one in working) and len(working) - idle <= MOST_PEERS:
+        return None
+    return f"{idle} of {len(working)} servers", f"df.repartition({2 * len(working)})"
 
 
 class _Meter:
@@ -68,7 +76,7 @@ class _Meter:
 
             self.bar = tqdm(total=total, unit="row", desc="spark_llm", dynamic_ncols=True, smoothing=0, miniters=0)
 
-    def show(self, counts: Mapping[str, int]) -> None:
+    def show(self, counts: Mapping[str, int], advice: str = "") -> None:
         done = Counter(counts) - self._before
         rows, elapsed = done["rows"], max(time.monotonic() - self.began_at, 1e-3)
         errors = counted(sum(count for name, count in done.items() if name.startswith("error.")), "error")
@@ -79,7 +87,7 @@ class _Meter:
         elif time.monotonic() - self._logged_at >= LOG_INTERVAL:
             self._logged_at = time.monotonic()
             if self.total is None:
-                logger.info("%s", f"{rows:,} rows, {pace}")
+                logger.info("%s", f"{rows:,} rows, {pace}{advice}")
             else:
                 left = f"{duration(max(0, self.total - rows) * elapsed / rows)} left" if rows else "time left unknown"
                 logger.info("%s", f"{rows:,} of {self.total:,} rows, {pace}, {left}")
@@ -100,7 +108,8 @@ class Progress:
         self._lazy: _Meter | None = None
         self._phases = self._steps = ""
         self._said: set[str] = set()
-        self._rows_by_server: dict[object, int] = {}
+        self._answers_before_job: dict[str, int] = {}
+        self._rows_before_job = 0
 
     @contextmanager
     def towards(self, total: int, call: str) -> Iterator[None]:
@@ -132,11 +141,11 @@ class Progress:
             self.history.add(self._updated_at, tokens, sum(status.queue for status in working))
             if not is_lazy:
                 self._last = counts
-                self._rows_by_server = _rows_by_server(statuses)
+                self._note_end_of_job(counts, statuses)
                 return
-            self._report_rows(counts)
+            self._report_rows(counts, statuses)
             if not any(status.tasks for status in statuses) and (now or self._updated_at - self._rows_at > _QUIET):
-                self._report_idle_servers(statuses)
+                self._report_idle_servers(counts, statuses)
             self._last = counts
 
     def _say_once(self, key: str, message: str) -> None:
@@ -178,22 +187,25 @@ class Progress:
             if count := sum(status.bottleneck == cause for status in _working(statuses)):
                 self._say_once(cause, f"{count} of {counted(len(_working(statuses)), 'server')}: {what} {fix}")
 
-    def _report_rows(self, counts: Counter[str]) -> None:
+    def _report_rows(self, counts: Counter[str], statuses: list[ServerStatus]) -> None:
         for call, meter in self._calls.items():
             meter.show(self._counts.by_call.get(call, {}))
         if self._calls or self._updated_at - self._rows_at > LOG_INTERVAL:
             self._lazy = None
         if counts["rows"] > self._last["rows"] and not self._calls:
             self._lazy, self._rows_at = self._lazy or _Meter(None, self._last), self._updated_at
-            self._lazy.show(counts)
+            advice = _repartition_advice(statuses, self._answers_before_job)
+            self._lazy.show(counts, "; {} are idle, and {} would use them".format(*advice) if advice else "")
 
-    def _report_idle_servers(self, statuses: list[ServerStatus]) -> None:
-        rows = _rows_by_server(statuses)
-        gains = [count - self._rows_by_server.get(name, 0) for name, count in rows.items()]
-        self._rows_by_server = rows
-        if not self._calls and sum(gains) >= _ROWS_WORTH_SPREADING and 0 in gains:
+    def _report_idle_servers(self, counts: Counter[str], statuses: list[ServerStatus]) -> None:
+        advice = _repartition_advice(statuses, self._answers_before_job)
+        if advice and not self._calls and counts["rows"] - self._rows_before_job >= _ROWS_WORTH_SPREADING:
             self._say_once(
                 "idle",
-                f"{gains.count(0)} of {len(gains)} servers were idle during the last job, which had too few "
-                f"partitions. Call df.repartition({2 * len(gains)}) first, or use llm.generate().",
+                "{} were idle during the last job, which had too few partitions. Call {} first, or use "
+                "llm.generate().".format(*advice),
             )
+        self._note_end_of_job(counts, statuses)
+
+    def _note_end_of_job(self, counts: Counter[str], statuses: list[ServerStatus]) -> None:
+        self._rows_before_job, self._answers_before_job = counts["rows"], _answers_by_server(statuses)

@@ -62,7 +62,10 @@ class Queries:
         beside = self._columns_beside(message.query, message.function) if message.names else ()
         column = next((name for name in message.names if name.lower() in beside), None)
         is_alone = len(stage.udf_partitions) == 1
-        return EvaluationPlan(scope, facts.may_repeat, stores, stage.rdd, stage.first_udf, column, is_alone)
+        may_stop_early = facts.has_limit or facts.identity is None
+        return EvaluationPlan(
+            scope, facts.may_repeat, stores, stage.rdd, stage.first_udf, column, is_alone, may_stop_early
+        )
 
     def gather_stores(self, offer: StoreOffer) -> list[Peer]:
         """Waits briefly for the other executors' offers. A key's store follows from the list, so it never changes."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -169,7 +169,15 @@ def read_metrics(client: httpx.Client) -> dict[str, float]:
         for family in text_string_to_metric_families(wanted):
             for sample in family.samples:
                 values[sample.name.removeprefix("vllm:").removesuffix("_total")].append(sample.value)
+                if sample.name == "vllm:cache_config_info":
+                    values["kv_cache_tokens"].append(_cache_tokens(sample.labels))
     return {name: max(each) if name.endswith("_perc") else sum(each) for name, each in values.items()}
+
+
+def _cache_tokens(labels: Mapping[str, str]) -> int:
+    """Returns the KV cache's size from the labels that describe it, or 0 if they do not say."""
+    numbers = {name: int(value) for name, value in labels.items() if value.isdecimal()}
+    return numbers.get("kv_cache_size_tokens") or numbers.get("num_gpu_blocks", 0) * numbers.get("block_size", 0)
 
 
 def describe_any(addresses: Sequence[Address], model: str | None, *, may_differ: bool = False) -> ServerInfo:

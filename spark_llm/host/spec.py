@@ -65,6 +65,9 @@ class Lease:
     ships_logs: bool = False
     may_forward: bool = True
     """Whether another executor's server may take over from one that has failed."""
+    shares_work: bool = True
+    """Whether another executor's server may take requests that wait."""
+    is_on_demand: bool = False
 
     @property
     def stopped_conf(self) -> str:

@@ -22,6 +22,7 @@ from spark_llm.supervisor.protocol import (
     Ready,
     Replied,
     Report,
+    Room,
     Send,
     Status,
     framed,
@@ -72,6 +73,7 @@ class SupervisorClient:
 
     def __init__(self, lease: Lease, executor: Executor, sender: Sender, stream: MessageStream, ready: Ready) -> None:
         self.address, self.status, self.info = ready.address, ready.status, ready.info
+        self.room_elsewhere = 0
         self._lease = lease
         self._executor = executor
         self._sender = sender._replace(identity=sender.identity or self.info.loaded)
@@ -106,6 +108,9 @@ class SupervisorClient:
             while takeovers < _TAKEOVERS:
                 takeovers += 1
                 async for message in self._stream.receive():
+                    if isinstance(message, Room):
+                        self.room_elsewhere = message.places
+                        continue
                     assert isinstance(message, Replied)
                     takeovers = 0
                     if not (reply := self._open.pop(message.number)[1]).done():

@@ -43,17 +43,21 @@ from spark_llm.supervisor.protocol import (
     Joined,
     Message,
     MessageStream,
+    NeedsRoom,
     Ready,
     Replied,
     Report,
+    Room,
     Send,
     Status,
+    Withdraw,
 )
 from spark_llm.supervisor.router import Router
 from spark_llm.transport.driver_link import MAX_LINE, Heartbeat, Instructions, LeaseQuery, Peer, Role, ServerStatus
 from spark_llm.transport.messages import Request, Sender
 
 _LAST_LOG_LINES = 200
+_SECONDS_BETWEEN_OFFERS = 0.05
 _SECONDS_TO_GET_A_ROLE = 30
 _LOG_BYTES_A_BEAT = MAX_LINE // 2
 # Requests of all tasks together. What does not fit waits in the workers, which hold it anyway.
@@ -86,6 +90,8 @@ class Supervisor:
         self._reading: set[MessageStream] = set()
         """The tasks that have yet to reach the end of their input."""
         self._joined: set[MessageStream] = set()
+        self._told_room: dict[MessageStream, int] = {}
+        """For each task and joined peer that may send, what it knows of the room on other servers."""
         self._role: Role | None = None
         self._follower: Follower | None = None
         self._following: asyncio.Task[None] | None = None
@@ -105,7 +111,8 @@ class Supervisor:
         )
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
         serving = asyncio.create_task(self._keeper.run())
-        chores = [asyncio.create_task(chore) for chore in (self._watch_executor(), self._beat(), self._ending.wait())]
+        endless = self._watch_executor(), self._beat(), self._share_work(), self._ending.wait()
+        chores = list(map(asyncio.create_task, endless))
         await asyncio.wait([serving, *chores], return_when=asyncio.FIRST_COMPLETED)
         self._ending.set()
         listener.close()
@@ -149,11 +156,13 @@ class Supervisor:
 
         async def reply(number: int, request: Request) -> None:
             try:
-                if stream.is_remote:
-                    stream.send(Replied(number, await self._router.cache.send(request)))
-                else:
+                if not stream.is_remote:
                     request.sender = self._senders[stream]
                     stream.send(Replied(number, await self._router.send(request)))
+                elif stream in self._router.guests:
+                    stream.send(Replied(number, await self._router.send_for_a_guest(request)))
+                else:
+                    stream.send(Replied(number, await self._router.cache.send(request)))
             except Exception as error:
                 self._tell_failure(stream, error)
             if sending.pop(number, None):
@@ -168,6 +177,12 @@ class Supervisor:
                         self._has_room.clear()
                         with suppress(asyncio.TimeoutError):
                             await asyncio.wait_for(self._has_room.wait(), 0.5)
+                elif isinstance(message, Withdraw):
+                    if withdrawn := sending.pop(message.number, None):
+                        withdrawn[0].cancel()
+                        self._release(withdrawn[1])
+                elif isinstance(message, NeedsRoom):
+                    self._router.guests.note(stream, message)
                 elif isinstance(message, Report):
                     self._counts.add(message.counts, self._senders[stream].call, message.examples)
                 elif isinstance(message, AwaitsInput):
@@ -196,8 +211,12 @@ class Supervisor:
             self._senders.pop(stream, None)
             self._reading.discard(stream)
             self._joined.discard(stream)
+            self._told_room.pop(stream, None)
+            self._router.guests.remove(stream)
             if not self._senders:
                 self._router.peers.hang_up()
+                if not self._joined:
+                    self._router.leave_helpers()
             await stream.close()
 
     def _release(self, size: int) -> None:
@@ -208,10 +227,12 @@ class Supervisor:
         try:
             if isinstance(message, Hello):
                 stream.send(await self._greeted(stream, message))
+                self._told_room[stream] = 0
             elif isinstance(message, Join):
                 self._joined.add(stream)
-                await self._keeper.ready()
+                await self._router.own.ready()
                 stream.send(Joined(self._keeper.info))
+                self._told_room[stream] = 0
             elif isinstance(message, Inquire):
                 if message.stop:
                     self._is_stopped_by_job = True
@@ -280,6 +301,16 @@ class Supervisor:
                 self._folder.touch()
             await asyncio.sleep(0.5)
 
+    async def _share_work(self) -> None:
+        while True:
+            await self._router.share_work()
+            places = self._router.places_elsewhere
+            for stream, told in self._told_room.items():
+                if told != places:
+                    self._told_room[stream] = places
+                    stream.send(Room(places))
+            await asyncio.sleep(_SECONDS_BETWEEN_OFFERS)
+
     async def _beat(self) -> None:
         """The driver holds each answer back until it has news, so `stop()` arrives at once."""
         round = None
@@ -347,6 +378,8 @@ class Supervisor:
             bottleneck=keeper.load.bottleneck,
             trouble=keeper.trouble,
             new_log=launcher.log.take_new(new_log_bytes),
+            answered=self._router.own.dispatcher.answered,
+            shares_work=self._lease.shares_work and self._lease.link is not None,
         )
         if engine := launcher.engine:
             status.progress, status.pid, status.capacity = engine.progress, engine.pid, engine.launch.capacity

@@ -127,7 +127,9 @@ class EngineProcess:
             return f"HTTP {reply.status}: {reply.reason}"
         # Half as many again wait in the server's queue, so that a freed place is filled at the next step.
         window = connections_allowed(self.launch.capacity + max(1, self.launch.capacity // 2))
-        return dataclasses.replace(server_probe.with_chat_template(self.client, info), window=window)
+        cache_tokens = int(server_probe.read_metrics(self.client).get("kv_cache_tokens", 0)) or None
+        info = server_probe.with_chat_template(self.client, info)
+        return dataclasses.replace(info, window=window, cache_tokens=cache_tokens)
 
     def _progress(self) -> str:
         wanted = self._model.download_bytes if self._model else 0

@@ -11,7 +11,19 @@ from contextlib import suppress
 from spark_llm.errors import ServerLostError, SparkLLMError
 from spark_llm.host.spec import Lease
 from spark_llm.supervisor import peer_links
-from spark_llm.supervisor.protocol import AwaitsInput, EndOfInput, Join, Joined, Message, MessageStream, Replied, Send
+from spark_llm.supervisor.protocol import (
+    AwaitsInput,
+    EndOfInput,
+    Join,
+    Joined,
+    Message,
+    MessageStream,
+    NeedsRoom,
+    Replied,
+    Room,
+    Send,
+    Withdraw,
+)
 from spark_llm.transport.driver_link import Peer, PeerList, PeerQuery
 from spark_llm.transport.messages import Reply, Request, ServerInfo
 
@@ -23,43 +35,77 @@ _UNREACHABLE_SECONDS = 60.0
 class PeerServer:
     """One connection. When it ends, its open requests get None and are sent elsewhere."""
 
-    def __init__(self, peer: Peer, key: bytes) -> None:
+    def __init__(
+        self, peer: Peer, key: bytes, greeting: Join | None = None, on_change: Callable[[], None] = lambda: None
+    ) -> None:
+        """`on_change` is called when `places` changes."""
         self.info: ServerInfo | None = None
-        """Known while it takes requests."""
+        """After a Join, it is known while the server takes requests."""
+        self.places = 0
+        """What the last Room said."""
+        self.answered = 0
         self.was_reached = False
         self.open: dict[int, asyncio.Future[Reply | None]] = {}
         self._numbers = itertools.count()
         self._stream: MessageStream | None = None
-        self.reading = asyncio.create_task(self._read(peer, key))
+        self._need: NeedsRoom | None = None
+        self._on_change = on_change
+        self.reading = asyncio.create_task(self._read(peer, key, greeting))
 
     async def send(self, request: Request) -> Reply | None:
+        if self._stream is None:
+            return None
         reply: asyncio.Future[Reply | None] = asyncio.get_running_loop().create_future()
         self.open[number := next(self._numbers)] = reply
         self.tell(Send(number, request))
-        return await reply
+        try:
+            return await reply
+        except asyncio.CancelledError:
+            self.tell(Withdraw(number))
+            raise
+        finally:
+            del self.open[number]
 
     def tell(self, message: Message) -> None:
-        assert self._stream
-        self._stream.send(message)
+        if self._stream:
+            self._stream.send(message)
 
-    async def _read(self, peer: Peer, key: bytes) -> None:
+    def ask_for_room(self, need: NeedsRoom) -> None:
+        if self._stream and need != self._need:
+            self._need = need
+            self.tell(need)
+
+    def hang_up(self) -> None:
+        self.reading.cancel()
+
+    async def _read(self, peer: Peer, key: bytes, greeting: Join | None) -> None:
         if (stream := await peer_links.connect(peer, key)) is None:
             return
         self._stream, self.was_reached = stream, True
         try:
-            stream.send(Join())
+            if greeting:
+                stream.send(greeting)
             with suppress(SparkLLMError):  # the driver hears of it from that supervisor
                 async for message in stream.receive():
-                    if isinstance(message, Joined):
-                        self.info = message.info
-                    elif isinstance(message, Replied) and not (reply := self.open.pop(message.number)).done():
-                        reply.set_result(message.reply)
+                    self._take(message)
         finally:
-            self.info = None
+            self.info, self._stream, self.places = None, None, 0
+            self._on_change()
             for reply in self.open.values():
                 if not reply.done():
                     reply.set_result(None)
             await stream.close()
+
+    def _take(self, message: Message) -> None:
+        if isinstance(message, Replied):
+            self.answered += 1
+            if (reply := self.open.get(message.number)) and not reply.done():
+                reply.set_result(message.reply)
+        elif isinstance(message, Joined):
+            self.info = message.info
+        elif isinstance(message, Room):
+            self.places = message.places
+            self._on_change()
 
 
 class Peers:
@@ -72,6 +118,11 @@ class Peers:
         self._asking: asyncio.Task[None] | None = None
         self._asked_at = 0.0
         self._unreachable_since: float | None = None
+
+    @property
+    def places_elsewhere(self) -> int:
+        """The requests that these servers' own helpers would take."""
+        return sum(server.places for server in self._servers.values())
 
     async def pick(self, identity: str) -> PeerServer | None:
         """The least busy. None after a short wait, or ServerLostError if waiting is of no use."""
@@ -101,7 +152,7 @@ class Peers:
     def hang_up(self) -> None:
         """Takes our requests out of their queues, and lets them go idle."""
         for server in self._servers.values():
-            server.reading.cancel()
+            server.hang_up()
         self._servers, self._listed, self._unreachable_since = {}, [], None
 
     async def _ask_driver(self) -> None:
@@ -121,4 +172,4 @@ class Peers:
             self._unreachable_since = since
         for peer, one in zip(self._listed, tried, strict=True):
             if one is None or one.reading.done():
-                self._servers[peer] = PeerServer(peer, link.secret)
+                self._servers[peer] = PeerServer(peer, link.secret, Join())

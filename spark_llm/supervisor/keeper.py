@@ -7,7 +7,7 @@ import dataclasses
 import itertools
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -63,6 +63,7 @@ class EngineKeeper:
         self.followers = Followers(launcher.lease.spec.group_size - 1)
         self.load = LoadMeter(counts)
         self.who = f"The server for {launcher.lease.spec.model} on {launcher.who}"
+        self.on_sample: Callable[[Mapping[str, float]], None] = lambda metrics: None
         self._launcher = launcher
         self._counts = counts
         self._traffic = traffic
@@ -90,10 +91,14 @@ class EngineKeeper:
                 raise self.error.with_traceback(None)
             if self.state == "waiting":
                 raise GroupIsIncomplete(f"{self.who} waits for a member of its group.")
-            if self.state == "idle":
-                self._enter("starting")
+            self.wake()
             await self._changed.wait()
         return self._generation
+
+    def wake(self) -> None:
+        """Starts the server if it is idle."""
+        if self.state == "idle":
+            self._enter("starting")
 
     async def end_of(self, generation: int) -> None:
         while generation == self._generation:
@@ -264,6 +269,7 @@ class EngineKeeper:
         while True:
             metrics, traffic = await self.sample_metrics(), self._traffic()
             self.load.observe(time.monotonic(), metrics, capacity, traffic.in_flight, traffic.awaits_input)
+            self.on_sample(metrics)
             with suppress(OSError):  # out of files for now
                 cpu, traffic = await asyncio.to_thread(process_tree.cpu_seconds), self._traffic()
                 detector.observe(time.monotonic(), metrics, traffic.answered, traffic.in_flight, cpu)

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import asyncio
+import time
 from collections import Counter
+from collections.abc import Mapping
 
 from spark_llm.engine import server_probe
 from spark_llm.errors import ServerLostError
 from spark_llm.supervisor.batching import Batcher
 from spark_llm.supervisor.keeper import EngineKeeper
+from spark_llm.supervisor.window import Window
 from spark_llm.transport.http import Attempt, Connection
 from spark_llm.transport.limiter import Limiter
-from spark_llm.transport.messages import CHAT, Request
+from spark_llm.transport.messages import CHAT, DETOKENIZE, TOKENIZE, Request
 from spark_llm.transport.retries import Dispatcher
 
 
@@ -23,8 +26,11 @@ class OwnServer:
         self._keeper = keeper
         self._counts = counts
         self._generation: int | None = None
+        self._connection: Connection | None = None
         self._batcher: Batcher | None = None
+        self._window = Window(keeper.info)
         self._closing: set[asyncio.Task[None]] = set()
+        keeper.on_sample = self._observe
 
     @property
     def patience(self) -> float:
@@ -35,6 +41,7 @@ class OwnServer:
         if (generation := await keeper.ready()) != self._generation:
             connection, limiter = Connection(keeper.address), self.dispatcher.limiter
             self._generation, self._batcher = generation, Batcher(connection.post, keeper.info, self._counts, limiter)
+            self._connection, self._window = connection, Window(keeper.info)
             limiter.resize(keeper.info.window)
             self._closing.add(closing := asyncio.create_task(self._close_after(generation, connection)))
             closing.add_done_callback(self._closing.discard)
@@ -47,6 +54,9 @@ class OwnServer:
                 f"{self._keeper.who} has loaded other files than those that this job began with. Leave the model's and "
                 "the adapters' files alone while a job runs, and keep them the same on all executors."
             )
+        if request.path not in (TOKENIZE, DETOKENIZE):
+            self._window.note_request(request.body)
+            self.dispatcher.limiter.fit(self._window.size)
         return await self._batcher.post(request)
 
     async def crashed_since(self, generation: int) -> bool:
@@ -57,6 +67,13 @@ class OwnServer:
 
     def give_up(self, reason: str) -> None:
         self._keeper.give_up(reason)
+
+    def _observe(self, metrics: Mapping[str, float]) -> None:
+        limiter = self.dispatcher.limiter
+        self._window.observe(time.monotonic(), metrics, self.dispatcher.answered, limiter.in_flight)
+        limiter.fit(self._window.size)
+        if self._connection:
+            self._connection.clocks.waiting_share = self._window.waiting_share
 
     async def _close_after(self, generation: int, connection: Connection) -> None:
         """Ends the requests that wait for an engine which has hung."""

@@ -44,6 +44,21 @@ class Joined(_Message):
     info: ServerInfo
 
 
+class NeedsRoom(_Message):
+    """From a peer whose own server works, whenever its need changes. Gets Room, whenever that changes."""
+
+    is_needed: bool
+    may_wake: bool
+    """Whether an idle server should start for it."""
+    model: str
+
+
+class Room(_Message):
+    """To a guest, the requests that it may have open here. To a task or a joined peer, those that helpers take."""
+
+    places: int
+
+
 class Follow(_Message):
     """From a follower to its head. It stays a member for as long as the connection lasts."""
 
@@ -83,6 +98,12 @@ class Replied(_Message):
     reply: Reply
 
 
+class Withdraw(_Message):
+    """From a peer that no longer wants the reply of this number."""
+
+    number: int
+
+
 class Report(_Message):
     counts: dict[str, int]
     examples: dict[str, str]
@@ -118,7 +139,8 @@ class Failed(_Message):
         return cls(next(kind.__name__ for kind in type(error).__mro__ if kind.__name__ in ERRORS_BY_NAME), str(error))
 
 
-_OfPeers = Send | Replied | Failed | Join | Joined | Follow | Launch | Serving | End | Ended | AwaitsInput | EndOfInput
+_OfGroups = Follow | Launch | Serving | End | Ended
+_OfPeers = Send | Replied | Withdraw | Failed | Join | Joined | NeedsRoom | Room | AwaitsInput | EndOfInput | _OfGroups
 Message = _OfPeers | Hello | Ready | Report | Inquire | Status
 _LENGTH = struct.Struct("!I")
 # Waking the other process costs more than a request does. The server never waits: more is queued for it.

@@ -1,4 +1,4 @@
-"""Finds the server for a request: this executor's own while that works, and else a peer's."""
+"""Finds the server for a request: this executor's own or a helper's while the own one works, and else a peer's."""
 
 from __future__ import annotations
 
@@ -8,9 +8,11 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from spark_llm.errors import ServerLostError, SparkLLMError
+from spark_llm.supervisor.backlog import Backlog
 from spark_llm.supervisor.forwarding import Peers, PeerServer
 from spark_llm.supervisor.keeper import EngineKeeper, GroupIsIncomplete
 from spark_llm.supervisor.own_server import OwnServer
+from spark_llm.supervisor.sharing import Guests, Helpers
 from spark_llm.transport.cache import ReplyCache
 from spark_llm.transport.messages import Address, Reply, Request, ServerInfo
 
@@ -22,15 +24,22 @@ class Router:
     def __init__(self, keeper: EngineKeeper, executor: str, counts: Counter[str]) -> None:
         self.has_own_server = keeper.lease.spec.group_size == 1
         self.own = OwnServer(keeper, counts)
-        self.cache = ReplyCache(self.own.dispatcher.send)
+        self._helpers: Helpers = Helpers(executor, keeper, self.own.dispatcher.limiter, lambda: self._backlog.assign())
+        self._backlog = Backlog(self.own.dispatcher, self._helpers.rooms, counts)
+        self.cache = ReplyCache(self._backlog.send)
+        self.guests = Guests(keeper)
         self.peers = Peers(executor, lambda: keeper.lease)
         self._keeper = keeper
+
+    @property
+    def places_elsewhere(self) -> int:
+        return self._helpers.places + self.peers.places_elsewhere
 
     async def ready(self, identity: str) -> tuple[Address | None, ServerInfo]:
         """The address is None where the server is a peer's."""
 
         async def of_own() -> tuple[Address | None, ServerInfo]:
-            await self._keeper.ready()
+            await self.own.ready()
             return self._keeper.address, self._keeper.info
 
         async def of_peer(peer: PeerServer) -> tuple[Address | None, ServerInfo] | None:
@@ -42,6 +51,29 @@ class Router:
         return await self._anywhere(
             request.sender.identity, lambda: self.cache.send(request), lambda peer: peer.send(request)
         )
+
+    async def send_for_a_guest(self, request: Request) -> Reply:
+        """It passes the cache by. An equal request there could be waiting for the guest's server, and it for this."""
+        self.guests.open += 1
+        try:
+            return await self.own.dispatcher.send(request)
+        finally:
+            self.guests.open -= 1
+            self._backlog.assign()
+
+    async def share_work(self) -> None:
+        """Asks for room if requests wait here, and offers the room that is free."""
+        self._backlog.assign()
+        self._helpers.update(has_backlog=bool(self._backlog))
+        free = 0
+        if self.guests.are_asking and self._keeper.state == "ready":
+            await self.own.ready()
+            free = self._backlog.own_room + self.guests.open - len(self._backlog)
+        self.guests.offer(max(0, min(free, self.own.dispatcher.limiter.places)))
+
+    def leave_helpers(self) -> None:
+        self._helpers.hang_up()
+        self._backlog.forget_runs()
 
     async def own_is_ready(self) -> None:
         while True:

@@ -50,7 +50,7 @@ def chunks(segments: DataFrame, budget: int, connector: Connector) -> DataFrame:
                     {"prompt": answerer.markers.escape(text), "add_special_tokens": False}
                 )
 
-            yield Handler(lambda texts: pack(texts, budget, count), _SEGMENTS_AT_ONCE)
+            yield Handler(lambda texts: pack(texts, budget, count), lambda: _SEGMENTS_AT_ONCE)
 
     def pack_partition(batches: Iterator[pd.DataFrame]) -> Iterator[pd.DataFrame]:
         places: deque[pd.DataFrame] = deque()

@@ -34,7 +34,7 @@ def chunks(requests: DataFrame, recipe: DocumentRecipe, connector: Connector) ->
                 except RowError:  # it goes as a whole, and fails there or is split when it is refused
                     return []
 
-            yield Handler(cut, _DOCUMENTS_AT_ONCE)
+            yield Handler(cut, lambda: _DOCUMENTS_AT_ONCE)
 
     def cut_partition(batches: Iterator[pd.DataFrame]) -> Iterator[pd.DataFrame]:
         identities: deque[list[tuple[object, ...]]] = deque()

@@ -199,4 +199,7 @@ class Server:
         values: dict[str, float] = {f"{name}_total": gpu.counters[name] for name in totals}
         values.update(num_requests_running=len(gpu.running), num_requests_waiting=len(gpu.waiting))
         values.update(num_preemptions_total=gpu.counters["preemptions"], kv_cache_usage_perc=gpu.cache_usage)
-        return web.Response(text="".join(f'vllm:{name}{{engine="0"}} {value:f}\n' for name, value in values.items()))
+        lines = [f'vllm:{name}{{engine="0"}} {value:f}\n' for name, value in values.items()]
+        if tokens := self._options.sim_kv_tokens:
+            lines.append(f'vllm:cache_config_info{{engine="0",kv_cache_size_tokens="{tokens}"}} 1.0\n')
+        return web.Response(text="".join(lines))

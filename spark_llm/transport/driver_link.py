@@ -62,6 +62,9 @@ class ServerStatus(msgspec.Struct):
     """The last crash with its evidence, or why the server has failed for good."""
     new_log: bytes = b""
     """With `log_dir`, what no earlier status has carried."""
+    answered: int = 0
+    """The requests that this server has answered, for any executor."""
+    shares_work: bool = False
 
 
 class Heartbeat(msgspec.Struct, tag=True):
@@ -98,6 +101,17 @@ class PeerList(msgspec.Struct):
     peers: list[Peer] = []
     why_none: str | None = None
     """Set once it is of no use to wait for one."""
+
+
+class HelperQuery(msgspec.Struct, tag=True):
+    """From a supervisor whose requests wait for its server. Gets HelperList."""
+
+    executor: str
+
+
+class HelperList(msgspec.Struct):
+    peers: list[Peer]
+    seconds_valid: float
 
 
 class QuotaRequest(msgspec.Struct, tag=True):
@@ -142,6 +156,8 @@ class EvaluationPlan(msgspec.Struct):
     """One of the names, if the UDF stands beside a column of that name."""
     is_alone: bool = False
     """Whether the stage is known to have no other pandas UDF."""
+    may_stop_early: bool = True
+    """Whether Spark may end the task before it has read all answers, as under a limit."""
 
 
 class StoreOffer(msgspec.Struct, tag=True):
@@ -207,7 +223,8 @@ class StoreReply(msgspec.Struct):
     """For as many of the keys as fit."""
 
 
-_ToTheDriver = Heartbeat | LeaseQuery | PeerQuery | QuotaRequest | EvaluationStart | StoreOffer | StorePoll | TaskEnd
+_FromSupervisors = Heartbeat | LeaseQuery | PeerQuery | HelperQuery
+_ToTheDriver = _FromSupervisors | QuotaRequest | EvaluationStart | StoreOffer | StorePoll | TaskEnd
 Message = _ToTheDriver | Recall | Record
 
 

@@ -8,7 +8,6 @@ import io
 import time
 import urllib.request
 from email.utils import parsedate_to_datetime
-from functools import lru_cache
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
@@ -16,6 +15,7 @@ import aiohttp
 from yarl import URL
 
 from spark_llm.errors import ConfigError
+from spark_llm.transport.clocks import RequestClocks
 from spark_llm.transport.keys import AddressWithKeySource
 from spark_llm.transport.messages import Address, Failure, Reply, Request, without_key
 from spark_llm.transport.routes import as_received
@@ -37,6 +37,7 @@ class Connection:
 
     def __init__(self, address: Address) -> None:
         self.address = address
+        self.clocks = RequestClocks()
         connector = (
             aiohttp.UnixConnector(address.socket, limit=0, keepalive_timeout=_KEEP_ALIVE)
             if address.socket
@@ -46,6 +47,7 @@ class Connection:
             connector=connector,
             headers={**address.headers_with(address.api_key), "Accept-Encoding": "identity"},
             cookie_jar=aiohttp.DummyCookieJar(),
+            timeout=aiohttp.ClientTimeout(total=None, sock_connect=None if address.socket else 30),
         )
         self._proxy = _proxy_for(address)
         self._urls: dict[str, URL] = {}
@@ -69,19 +71,17 @@ class Connection:
         url = self._urls.get(request.path) or self._urls.setdefault(
             request.path, URL(self.address.url_for(request.path))
         )
-        timeout = _timeout(request.timeout, None if self.address.socket else 30)
         try:
-            async with self._session.post(
-                url,
-                data=_payload(request.body),
-                headers=headers,
-                timeout=timeout,
-                proxy=self._proxy,
-                allow_redirects=False,
-            ) as response:
-                wait = 0.0 if response.status == 200 else retry_after(response.headers.get("Retry-After"))
-                reply = as_received(self.address, request.path, Reply(response.status, await response.read()))
-                return Attempt(reply.status, reply.body, wait)
+            with self.clocks.start(request.timeout) as clock:
+                async with self._session.post(
+                    url, data=_payload(request.body), headers=headers, proxy=self._proxy, allow_redirects=False
+                ) as response:
+                    body = await response.read()
+            if response.status == 200:
+                self.clocks.note_answer(clock)
+            wait = 0.0 if response.status == 200 else retry_after(response.headers.get("Retry-After"))
+            reply = as_received(self.address, request.path, Reply(response.status, body))
+            return Attempt(reply.status, reply.body, wait)
         except aiohttp.ClientConnectorCertificateError as error:
             raise ConfigError(f"{error}. Point SSL_CERT_FILE on the executors at its CA's file.") from None
         except aiohttp.ClientConnectorError as error:
@@ -96,11 +96,6 @@ class Connection:
 
     async def close(self) -> None:
         await self._session.close()
-
-
-@lru_cache(64)
-def _timeout(total: float, connect: float | None) -> aiohttp.ClientTimeout:
-    return aiohttp.ClientTimeout(total=total, sock_connect=connect)
 
 
 def _payload(body: bytes) -> aiohttp.Payload:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import resource
 from collections import deque
 
@@ -34,10 +35,20 @@ class Limiter:
     def __init__(self, ceiling: int) -> None:
         self.in_flight = 0
         self._ceiling = ceiling
-        self._limit = float("inf")
+        self._limit = self._fitting = math.inf
         self._bytes = 0
         self._caps: list[int] = []
         self._waiting: deque[tuple[asyncio.Future[None], int, int | None]] = deque()
+
+    @property
+    def places(self) -> int:
+        """The most requests that may be in flight now."""
+        return int(min(self._ceiling, self._limit, self._fitting))
+
+    @property
+    def room(self) -> int:
+        """The places that no request has or waits for. It is negative if more wait than could enter."""
+        return self.places - self.in_flight - len(self._waiting)
 
     async def enter(self, size: int, cap: int | None = None, *, first: bool = False) -> None:
         if not self._waiting and self._fits(size, cap):
@@ -66,8 +77,13 @@ class Limiter:
         self._ceiling = ceiling
         self._admit()
 
+    def fit(self, requests: float) -> None:
+        """Bounds the places by what keeps the server full, where that is known to be less than the ceiling."""
+        self._fitting = requests
+        self._admit()
+
     def shrink(self) -> None:
-        self._limit = max(1.0, min(self._limit, self._ceiling) - 1)
+        self._limit = max(1.0, min(self._limit, self._ceiling, self._fitting) - 1)
 
     def grow(self) -> None:
         if self._limit < self._ceiling:
@@ -78,6 +94,7 @@ class Limiter:
         return (
             after <= self._ceiling
             and after <= self._limit
+            and after <= self._fitting
             and (after == 1 or self._bytes + size <= MAX_BYTES)
             and (cap is None or after <= cap)
             and (not self._caps or after <= min(self._caps))

@@ -167,6 +167,8 @@ class ServerInfo:
     """Whether it is known to give logits in place of log-probabilities."""
     identity_problem: str = ""
     """Why `identity` stands only for the model's name, where it should stand for its files."""
+    cache_tokens: int | None = None
+    """The size of its KV cache, where a server of ours says."""
 
     @property
     def is_simulated(self) -> bool:
@@ -182,6 +184,8 @@ class Transport(Protocol):
     """Sends a request until the reply is final. A failure of the server is raised, never returned."""
 
     info: ServerInfo
+    room_elsewhere: int
+    """The requests that other servers would take now, beside those that fill this one."""
 
     async def send(self, request: Request) -> Reply: ...
 

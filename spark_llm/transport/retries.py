@@ -101,6 +101,13 @@ class Dispatcher:
         assert reply is not None
         return reply
 
+    def is_poison(self, request: Request) -> bool:
+        return bool(self._poison) and _digest(request) in self._poison
+
+    def note_poison(self, request: Request) -> None:
+        """Remembers that the request has been shown to crash a server, this one or another."""
+        self._poison[_digest(request)] = request.sender.stage
+
     async def _attempt(self, request: Request, cap: int | None, *, is_retry: bool) -> Attempt:
         size = len(request.body)
         await self.limiter.enter(size, cap, first=is_retry)
@@ -140,7 +147,7 @@ class Dispatcher:
             history.crashes += 1
             if history.crashes < POISON_CRASHES:
                 return None
-            self._poison[_digest(request)] = request.sender.stage
+            self.note_poison(request)
             self.poison_rows += 1
             return _POISON_REPLY
         if status in _NEVER_THE_ROWS:

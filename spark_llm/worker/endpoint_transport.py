@@ -39,6 +39,7 @@ class EndpointTransport:
     ) -> None:
         """`may_differ` says that the URLs may report different weights."""
         self.info = info
+        self.room_elsewhere = 0
         self._link = link
         self._call = call
         self._name = secrets.token_hex(8)

@@ -44,6 +44,7 @@ class LazyColumn:
             replay.recalled(batches),
             rows_per_request=recipe.rows_per_request,
             flush=spark_internals.flush_worker_output,
+            may_stop_early=lambda: replay.may_stop_early,
         )
         rate = self._error_rate([])
         with leaving_task():

@@ -25,8 +25,8 @@ _ITEMS_A_TURN = 512
 @dataclass(frozen=True)
 class Handler(Generic[Item, Result]):
     handle: Callable[[Item], Awaitable[Result]]
-    width: int
-    """The most items at once."""
+    width: Callable[[], int]
+    """Returns the most items that may be in flight now."""
     first_width: int | None = None
     """For a reader who may stop early, and would have paid for what is in flight. It grows as the run goes on."""
 
@@ -82,7 +82,7 @@ class OrderedMap(Generic[Item, Result]):
         self._read = self._read_bytes = self._given = self._given_bytes = 0
         self._started = self._started_bytes = self._finished_bytes = self._result_bytes = 0
         self._active = self._width = 0
-        self._asked_for_more = self._is_early = self._is_fill_due = False
+        self._asked_for_more = self._is_fill_due = False
 
     def run(
         self, batches: Iterable[list[Item]], flush: Callable[[], None] | None = None
@@ -92,7 +92,7 @@ class OrderedMap(Generic[Item, Result]):
         It is called before each wait.
         """
         early = flush is not None
-        self._is_early, pause, due = early, _FIRST_PAUSE, 0.0
+        pause, due = _FIRST_PAUSE, 0.0
         source = iter(batches)
         items = next(source, None)
         if items is None:
@@ -176,8 +176,9 @@ class OrderedMap(Generic[Item, Result]):
         handler, self._is_fill_due = self._handler, False
         if handler is None or self._error:
             return
-        least = handler.first_width if self._is_early and handler.first_width else handler.width
-        self._width = min(handler.width, max(least, self._started // _STARTED_FOR_A_PLACE))
+        self._width = handler.width()
+        if handler.first_width:
+            self._width = min(self._width, max(handler.first_width, self._started // _STARTED_FOR_A_PLACE))
         while self._active < self._width and (place := self._take()):
             self._tasks.add(task := asyncio.create_task(self._work(handler, place)))
             task.add_done_callback(self._tasks.discard)
@@ -215,7 +216,7 @@ class OrderedMap(Generic[Item, Result]):
             batch.unfinished -= 1
             if not batch.unfinished:
                 self._wake.put(None)
-            place = self._take()
+            place = self._take() if self._active < self._width else None
             if not self._is_fill_due:
                 self._is_fill_due = True
                 asyncio.get_running_loop().call_soon(self._fill)

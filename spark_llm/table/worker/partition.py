@@ -89,7 +89,9 @@ def answer_batches(
     *,
     rows_per_request: int,
     flush: Callable[[], None] | None = None,
+    may_stop_early: Callable[[], bool] = lambda: False,
 ) -> Iterator[list[Answer]]:
+    """Yields the answers in order. `may_stop_early` is asked after the first batch has been read."""
     input_ended: Future[None] = Future()
 
     @asynccontextmanager
@@ -109,10 +111,14 @@ def answer_batches(
                     tally.send()
                 return answers
 
+            def width() -> int:
+                windows = _WINDOWS_AHEAD + transport.room_elsewhere / transport.info.window
+                return round(windows * answerer.width)
+
             loop = asyncio.get_running_loop()
             input_ended.add_done_callback(lambda _: loop.call_soon_threadsafe(transport.end_of_input))
             try:
-                yield Handler(handle, _WINDOWS_AHEAD * answerer.width, first_width=answerer.width)
+                yield Handler(handle, width, first_width=answerer.width if may_stop_early() else None)
             finally:
                 tally.send()
 

@@ -78,6 +78,8 @@ class MarkingRepeats:
 class Replay:
     def __init__(self, recipe: Recipe, use: Use, decode: Callable[[Any], list[Any]]) -> None:
         self.new_rows = self.repeated_rows = 0
+        self.may_stop_early = True
+        """Whether Spark may want only the first answers. It is known once the first rows have been recalled."""
         self._recipe = recipe
         self._use = use
         self._decode = decode
@@ -130,6 +132,7 @@ class Replay:
         if owner.link:
             names = [] if use.is_in_sql else list(names_in_braces(self._recipe.options.get("system") or ""))
             plan = owner.link.ask(EvaluationStart(query, stage, use.name, names), EvaluationPlan, _SECONDS_FOR_A_REPLY)
+        self.may_stop_early = plan is None or plan.may_stop_early
         if plan and plan.column:
             raise not_a_template("system", plan.column)
         if not (plan and plan.may_repeat):

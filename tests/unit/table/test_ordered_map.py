@@ -12,7 +12,7 @@ from spark_llm.table.worker.ordered_map import Bounds, Handler, OrderedMap
 def window(handle, width, bounds=None, size=1):
     @asynccontextmanager
     async def open_handler():
-        yield Handler(handle, width)
+        yield Handler(handle, lambda: width)
 
     return OrderedMap(open_handler, lambda item: size, lambda result: 1, bounds or Bounds())
 
@@ -106,7 +106,7 @@ def test_for_a_reader_who_may_stop_the_width_grows_with_the_run():
 
     @asynccontextmanager
     async def open_handler():
-        yield Handler(handle, 40, first_width=10)
+        yield Handler(handle, lambda: 40, first_width=10)
 
     list(OrderedMap(open_handler, lambda item: 1, lambda result: 1).run([list(range(400))], flush=lambda: None))
     assert max(widths[:40]) == 10

@@ -1,0 +1,125 @@
+"""The requests that wait on an executor. Each goes to the first server that has room: its own, or else a helper's."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable, Mapping
+from typing import Protocol
+
+from spark_llm.transport.messages import Failure, Reply, Request
+from spark_llm.transport.retries import Dispatcher
+
+# Requests that agree in this many bytes, beyond those that all have in common, form a run.
+_BEGINNING_BYTES = 256
+# A run follows its first request past a server's room by this many. Then its beginning is worth computing twice.
+_MOST_OVERBOOKED = 32
+_RUNS_KEPT = 4096
+
+
+class Helper(Protocol):
+    """Another executor's server."""
+
+    async def send(self, request: Request) -> Reply | None:
+        """Returns None if the server is lost."""
+
+
+Server = Helper | None
+"""None is the executor's own."""
+
+
+class Backlog:
+    def __init__(self, own: Dispatcher, helpers: Callable[[], Mapping[Helper, int]], counts: Counter[str]) -> None:
+        """`helpers` gives the servers that are offering room, each with the requests that it would take now."""
+        self._own = own
+        self._helpers = helpers
+        self._counts = counts
+        self._waiting: deque[tuple[Request, asyncio.Future[Server]]] = deque()
+        self._on_their_way: Counter[Server] = Counter()
+        """Requests that have been given a server, and have yet to reach it."""
+        self._common_start: bytes | None = None
+        self._runs: OrderedDict[int, Server] = OrderedDict()
+
+    def __len__(self) -> int:
+        return len(self._waiting)
+
+    @property
+    def own_room(self) -> int:
+        return self._own.limiter.room - self._on_their_way[None]
+
+    async def send(self, request: Request) -> Reply:
+        """A request goes to one helper at most, so one that crashes servers cannot reach them all."""
+        try:
+            if (self._waiting or self.own_room <= 0) and not self._own.is_poison(request):
+                helper = await self._wait_for_a_server(request)
+                if helper and not self._own.is_poison(request) and (reply := await self._ask(helper, request)):
+                    return reply
+            return await self._own.send(request)
+        finally:
+            self.assign()
+
+    def assign(self) -> None:
+        """Gives waiting requests to the servers that have room, in the order of their arrival."""
+        if not self._waiting:
+            return
+        rooms: dict[Server, int] = {None: self.own_room}
+        for helper, room in self._helpers().items():
+            rooms[helper] = room - self._on_their_way[helper]
+        while self._waiting:
+            server = None if rooms[None] > 0 else max(rooms, key=rooms.__getitem__)
+            if rooms[server] <= 0:
+                return
+            request, turn = self._waiting.popleft()
+            if turn.cancelled():
+                continue
+            if len(rooms) > 1:
+                server = self._server_of_run(request.body, server, rooms)
+            rooms[server] -= 1
+            self._on_their_way[server] += 1
+            turn.set_result(server)
+
+    def forget_runs(self) -> None:
+        self._common_start = None
+        self._runs.clear()
+
+    async def _wait_for_a_server(self, request: Request) -> Server:
+        turn: asyncio.Future[Server] = asyncio.get_running_loop().create_future()
+        self._waiting.append((request, turn))
+        if len(self._waiting) == 1:
+            self.assign()
+        try:
+            return await turn
+        finally:
+            if not turn.cancelled():
+                self._on_their_way[server := turn.result()] -= 1
+                if not self._on_their_way[server]:
+                    del self._on_their_way[server]
+
+    async def _ask(self, helper: Helper, request: Request) -> Reply | None:
+        """Returns None where our own server must answer. A refusal may be the helper's fault, and cost no tokens."""
+        reply = await helper.send(request)
+        if reply is None or (isinstance(reply.status, int) and reply.status != 200):
+            return None
+        if reply.status == Failure.POISON_ROW:
+            self._own.note_poison(request)
+        self._counts["forwarded"] += 1
+        return reply
+
+    def _server_of_run(self, body: bytes, otherwise: Server, rooms: Mapping[Server, int]) -> Server:
+        """Returns the server whose prefix cache has this request's beginning, if that can take it."""
+        if self._common_start is None:
+            self._common_start = body
+        elif not body.startswith(self._common_start):
+            self._common_start = os.path.commonprefix([self._common_start, body])  # noqa: RUF071 - no paths
+        end = len(self._common_start) + _BEGINNING_BYTES
+        if len(body) <= end:
+            return otherwise
+        run = hash(body[end - _BEGINNING_BYTES : end])
+        server = self._runs.pop(run, otherwise)
+        if rooms.get(server, -_MOST_OVERBOOKED) <= -_MOST_OVERBOOKED:
+            server = otherwise
+        self._runs[run] = server
+        if len(self._runs) > _RUNS_KEPT:
+            self._runs.popitem(last=False)
+        return server

@@ -30,7 +30,7 @@ BENCHMARKS = {
     benchmark.__name__: benchmark
     for benchmark in (
         *(udf.speed, udf.quick_look, udf.memory, udf.real_speed, banking77.many_labels),
-        *(front_end.front_end, front_end.front_end_costs, peers.peers),
+        *(front_end.front_end, front_end.short_answers, front_end.front_end_costs, peers.peers),
         *(
             generate.savings,
             generate.nothing_to_save,
@@ -42,7 +42,7 @@ BENCHMARKS = {
         *(tasks.labels, tasks.embeddings, tasks.diagnosis, chaos.chaos, chaos.chaos_generate),
         *(chaos.chaos_verbs, calls.spark_jobs, calls.slow_answers, calls.many_calls),
         *(quality.quality, extraction.extraction, extraction.extraction_speed, extraction.evaluation),
-        *(servers.groups, servers.bad_card),
+        *(servers.groups, servers.sharing, servers.bad_card),
         *(cascades.calls_avoided, cascades.million_rows, cascades.long_texts),
         *(matching.join, matching.deduplicate, matching.real_join, nearest.nearest_texts, nearest.nearest_vectors),
         *(limits.large_rows, limits.large_file, limits.history, limits.supervisor_memory, limits.refused_rows),

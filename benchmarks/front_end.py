@@ -66,6 +66,21 @@ def front_end():
         show("120 words, two labels: front end's CPU / a chat request's", labels[1] / plain[1], at_most=0.45, note=note)
 
 
+def short_answers():
+    """Whole jobs in which NVIDIA's batches divide each task's rows evenly, which is its best case."""
+    with _nearly_free_model() as (spark, llm, server):
+        short = workloads.short(12_288)
+        df = run.frame(spark, short, 2)
+        runs = {"ours": lambda _: run.timed(run.our_udf, llm, df, short)}
+        for size in (256, 1024):
+            runs[size] = lambda _, size=size: run.timed(run.blocking_batches, server, df, short, batch_size=size)
+        for warm_up in runs.values():
+            warm_up(0)
+        ours, *theirs = medians(server, runs).values()
+        note = f"ours {ours:.1f} s; batches of 256 {theirs[0]:.1f} s, of 1,024 {theirs[1]:.1f} s"
+        show("12,288 short rows in two tasks: speed / NVIDIA's better", min(theirs) / ours, at_least=1, note=note)
+
+
 def front_end_costs():
     """The constants of spark_llm/testing/front_end.py, fitted to requests of several shapes on one server."""
     forms = ("ids", "text", "chat")

@@ -68,12 +68,14 @@ def model_fit(cluster: ClusterSettings, spec: ServerSpec, facts: HostFacts) -> F
     length = max(1, length or 1) if is_plain else 1
     if likely >= length:
         return
-    at_best = sizing.cache_tokens({**settings, "gpu_memory_utilization": share or 0.92}, facts, overhead=0) or 0
+    # The version in which vLLM went from 0.9 to 0.92 is not known.
+    largest_share = share or max(0.92, sizing.default_share(facts))
+    at_best = sizing.cache_tokens({**settings, "gpu_memory_utilization": largest_share}, facts, overhead=0) or 0
     is_sure = at_best < length and not sizing.changes_memory_use(settings)
     gpus, heads, share = (
         sizing.gpus_a_replica(settings, facts),
         sizing.attention_heads(model) or 1,
-        share or sizing.DEFAULT_SHARE,
+        share or sizing.default_share(facts),
     )
     wider = (
         n for n in (2, 4, 8) if n > gpus and heads % n == 0 and (sizing.cache_tokens(settings, facts, n) or 0) >= length

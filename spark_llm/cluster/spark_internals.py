@@ -52,13 +52,10 @@ def _file_system(spark: Any, path: str) -> tuple[Any, Any]:
     return place.getFileSystem(spark._jsparkSession.sessionState().newHadoopConf()), place
 
 
-def delete(spark: Any, path: str, *, at_exit: bool = False) -> None:
-    """At exit it is the JVM that deletes, which it can still do after spark.stop()."""
+def delete(spark: Any, path: str, *, at_exit: bool = False) -> bool:
+    """Returns whether the path was found. At exit it is the JVM that deletes, which it can do after spark.stop()."""
     file_system, folder = _file_system(spark, path)
-    if at_exit:
-        file_system.deleteOnExit(folder)
-    else:
-        file_system.delete(folder, True)
+    return bool(file_system.deleteOnExit(folder) if at_exit else file_system.delete(folder, True))
 
 
 def exists(spark: Any, path: str) -> bool:

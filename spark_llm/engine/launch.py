@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from spark_llm.engine import sizing, versions
-from spark_llm.engine.presets import Preset, presets_for
+from spark_llm.engine.presets import ENGINE_PATIENCE, Preset, presets_for
 from spark_llm.errors import ConfigError
 from spark_llm.host import repositories
 from spark_llm.host.facts import HostFacts
@@ -82,7 +82,11 @@ def plan_launch(spec: ServerSpec, facts: HostFacts, inherited: Mapping[str, str]
     if member := place.member:
         args.update(_group_arguments(spec, member))
         environment.update(_group_variables(member, inherited))
-    if (args.get("data_parallel_size") or 1) > 1 and not versions.has(version, "fixed_port_with_data_parallel"):
+    # Several processes of one engine would then try the same ports at the same time.
+    is_data_parallel = (args.get("data_parallel_size") or 1) > 1
+    if (is_data_parallel and not versions.has(version, "fixed_port_with_data_parallel")) or (
+        member and not versions.has(version, "fixed_port_in_groups")
+    ):
         del environment["VLLM_PORT"]
     environment.update({name: value for name, value in spec.env.items() if not name.endswith("VISIBLE_DEVICES")})
     share = args.get("gpu_memory_utilization")
@@ -111,10 +115,7 @@ def plan_launch(spec: ServerSpec, facts: HostFacts, inherited: Mapping[str, str]
     else:
         head = [*(spec.command or ()), spec.model]
     command = head + flags(args, version)
-    capacity = int(args.get("max_num_seqs") or sizing.default_sequences(facts)) * int(
-        args.get("data_parallel_size") or 1
-    )
-    return Launch(command, environment, address, public_url, capacity, share, presets)
+    return Launch(command, environment, address, public_url, sizing.sequences(args, facts), share, presets)
 
 
 def _group_arguments(spec: ServerSpec, member: Member) -> dict[str, Any]:
@@ -186,8 +187,16 @@ def _own_variables(facts: HostFacts, inherited: Mapping[str, str], place: Place)
         "VLLM_RPC_BASE_PATH": os.path.dirname(place.socket),
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_MEDIA_URL_ALLOW_REDIRECTS": "0",
+        "VLLM_ENGINE_READY_TIMEOUT_S": str(ENGINE_PATIENCE),
+        "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": str(ENGINE_PATIENCE),
         "PYTHONUNBUFFERED": "1",
     }
+    if not versions.has(facts.engine_version, "no_iteration_timeout"):
+        variables["VLLM_ENGINE_ITERATION_TIMEOUT_S"] = str(ENGINE_PATIENCE)
+    # The platform's path may lead to another CUDA. Parts of cuBLAS would then come from each.
+    if facts.engine and facts.engine.cuda_library_folders and inherited.get("LD_LIBRARY_PATH"):
+        folders = [*facts.engine.cuda_library_folders, inherited["LD_LIBRARY_PATH"]]
+        variables["LD_LIBRARY_PATH"] = os.pathsep.join(folders)
     devices = ",".join(gpu.device for gpu in facts.gpus)
     if devices or facts.vendor:
         variables["CUDA_VISIBLE_DEVICES"] = devices

@@ -23,6 +23,13 @@ CPU_CONTEXT = 8192
 _CPU_TOKENS_A_STEP = 2048
 _CORES_AN_API_SERVER = 4
 _MOST_API_SERVERS = 4
+ENGINE_PATIENCE = 7 * 24 * 3600
+"""Seconds for vLLM's own timeouts. They go by the clock, so only ours, which go by progress, may end a server."""
+_TIMEOUTS_BETWEEN_PROCESSES = (
+    "distributed_timeout_seconds",
+    "cpu_distributed_timeout_seconds",
+    "data_parallel_coordinator_startup_timeout_seconds",
+)
 
 
 @dataclass(frozen=True)
@@ -68,6 +75,9 @@ def _for_hardware(spec: ServerSpec, facts: HostFacts) -> Iterator[Preset]:
     split = sizing.parallelism(spec, len(facts.gpus))
     if spec.group_size > 1:
         yield Preset("group", {name: split[name] for name in ("tensor_parallel_size", "pipeline_parallel_size")})
+    if facts.engine and sizing.gpus_wanted(split, len(facts.gpus)) > 1:
+        known = [name for name in _TIMEOUTS_BETWEEN_PROCESSES if name in facts.engine.options]
+        yield Preset("timeouts", dict.fromkeys(known, ENGINE_PATIENCE))
     if facts.on_cpu:
         yield _cpu(spec, facts)
         return
@@ -82,6 +92,9 @@ def _for_hardware(spec: ServerSpec, facts: HostFacts) -> Iterator[Preset]:
 
     if (count := api_servers(spec, facts)) > 1:
         yield Preset("api-servers", {"api_server_count": count})
+
+    if facts.vendor == "nvidia" and facts.engine and not facts.engine.has_flashinfer_kernels:
+        yield Preset("no-nvcc", env={"VLLM_USE_FLASHINFER_SAMPLER": "0"})
 
     lacks_bfloat16 = any(gpu.capability and gpu.capability < 8 for gpu in facts.gpus)
     lacks_bfloat16 &= not versions.has(version, "falls_back_to_float16")
@@ -98,7 +111,8 @@ def _for_hardware(spec: ServerSpec, facts: HostFacts) -> Iterator[Preset]:
 def _context_that_fits(settings: dict[str, Any], facts: HostFacts) -> int | str | None:
     """Left to itself, vLLM refuses to start if one request of the model's whole context would not fit."""
     model = facts.model
-    if not facts.engine or not model or model.is_pooling:
+    # An encoder has no KV cache, and some take any max_model_len as a wish for more than they were trained on.
+    if not facts.engine or not model or (model.is_pooling and "num_key_value_heads" not in model.text_config):
         return None
     if versions.has(facts.engine.version, "automatic_context"):
         return "auto"

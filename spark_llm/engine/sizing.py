@@ -14,7 +14,7 @@ from spark_llm.host.spec import ServerSpec
 
 GIB = 1 << 30
 DEFAULT_SHARE = 0.9
-"""vLLM's own is this, or a little more in recent versions."""
+"""vLLM's own is at least this."""
 # Activations, CUDA graphs and buffers. Qwen2.5-14B at 0.5 of an 80 GB card left 1.6 GiB to them.
 USUAL_OVERHEAD = 1.6 * GIB
 SEQUENCES = 256
@@ -108,7 +108,8 @@ def cache_tokens(
     weights, width = loaded_sizes(settings, model)
     stages = settings.get("pipeline_parallel_size") or 1
     token = cache_bytes_a_token(model, width, max(1, gpus // stages))
-    budget = min(gpu.total_bytes or 0 for gpu in facts.gpus) * (settings.get("gpu_memory_utilization") or DEFAULT_SHARE)
+    share = settings.get("gpu_memory_utilization") or default_share(facts)
+    budget = min(gpu.total_bytes or 0 for gpu in facts.gpus) * share
     return None if token is None else int((budget - weights / gpus - overhead) * stages // token)
 
 
@@ -120,11 +121,21 @@ def length_that_fits(tokens: int) -> int:
     return tokens * 95 // 100 // 256 * 256
 
 
-def default_sequences(facts: HostFacts) -> int:
-    """vLLM's own choice of max_num_seqs, which a running server does not tell."""
+def default_share(facts: HostFacts) -> float:
+    """Returns vLLM's own choice of gpu_memory_utilization."""
+    if versions.has(facts.engine_version, "takes_the_whole_card"):
+        return 1.0
+    return 0.92 if versions.has(facts.engine_version, "takes_92_percent") else DEFAULT_SHARE
+
+
+def sequences(settings: Mapping[str, Any], facts: HostFacts) -> int:
+    """Returns the most requests that the server works on at once. A running server does not tell."""
     are_large = [(gpu.total_bytes or 0) >= 70 * GIB and "a100" not in (gpu.name or "").lower() for gpu in facts.gpus]
     takes_more = facts.engine and versions.has(facts.engine.version, "large_cards_take_more")
-    return 1024 if takes_more and are_large and all(are_large) else SEQUENCES
+    default = 1024 if takes_more and are_large and all(are_large) else SEQUENCES
+    if settings.get("performance_mode") == "throughput":
+        default *= 2
+    return int(settings.get("max_num_seqs") or default) * int(settings.get("data_parallel_size") or 1)
 
 
 def co_tenants(gpu: Gpu, facts: HostFacts) -> list[Claim]:

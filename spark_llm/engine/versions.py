@@ -54,6 +54,10 @@ _SINCE = {
     "all_schema_keywords": "0.28.0",
     "fits_max_tokens_to_context": "0.32.0",
     "bounded_whitespace": "0.32.0",
+    "fixed_port_in_groups": "0.32.0",
+    "no_iteration_timeout": "0.32.0",
+    "takes_92_percent": "0.32.0",
+    "takes_the_whole_card": "0.35.0",
 }
 
 # Options of `vllm serve` that are gone, and what to use in their place.

@@ -44,6 +44,10 @@ class EngineFacts:
     torch_cuda: str | None = None
     torch_hip: str | None = None
     missing_build_tools: list[str] = field(default_factory=list)
+    has_flashinfer_kernels: bool = True
+    """Whether FlashInfer's sampler is installed in compiled form, or can be compiled."""
+    cuda_library_folders: list[str] = field(default_factory=list)
+    """Those of the CUDA packages that were installed with torch."""
 
     @property
     def is_cpu_build(self) -> bool:
@@ -118,6 +122,7 @@ _VARIABLES = (
     "HF_HUB_OFFLINE",
     "VLLM_CPU_KVCACHE_SPACE",
     "TRITON_CACHE_DIR",
+    "VLLM_USE_FLASHINFER_SAMPLER",
 )
 
 

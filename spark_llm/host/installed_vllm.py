@@ -54,6 +54,14 @@ def missing_build_tools() -> list[str]:
     return [name for name, is_there in has.items() if not is_there]
 
 
+def has_nvcc() -> bool:
+    """Looks where FlashInfer does. A variable that names a toolkit rules out the other places."""
+    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
+    if not home and shutil.which("nvcc"):
+        return True
+    return Path(home or "/usr/local/cuda", "bin/nvcc").exists()
+
+
 def describe() -> dict[str, Any]:
     facts: dict[str, Any] = {"python": sys.executable}
     vllm, torch, transformers = map(package_folder, ("vllm", "torch", "transformers"))
@@ -76,7 +84,9 @@ def describe() -> dict[str, Any]:
         facts["model_types"] = sorted({a or b for a, b in re.findall(r"\"([a-z][\w.-]*)\"|^ +(\w+)=", known, re.M)})
     if package_folder("triton"):
         facts["missing_build_tools"] = missing_build_tools()
+    facts["has_flashinfer_kernels"] = bool(package_folder("flashinfer_jit_cache")) or has_nvcc()
     if torch:
+        facts["cuda_library_folders"] = sorted(map(str, torch.parent.glob("nvidia/*/lib")))
         text = read(torch / "version.py")
         facts.update(
             torch=assigned(text, "__version__"), torch_cuda=assigned(text, "cuda"), torch_hip=assigned(text, "hip")

@@ -174,17 +174,25 @@ def describe_repository(name: str, revision: str | None, download_dir: str | Non
         return {**facts, "problem": kind, "detail": (str(error).strip().splitlines() or [""])[0][:200]}
     sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
 
-    def ask_size(file: str) -> None:
+    hashes = {file.rfilename: file.lfs["sha256"] for file in info.siblings or () if file.lfs}
+
+    def ask_about(file: str) -> None:
         with suppress(Exception):
-            sizes[file] = hub.get_hf_file_metadata(hub.hf_hub_url(name, file, revision=revision), timeout=3).size or 0
+            found = hub.get_hf_file_metadata(hub.hf_hub_url(name, file, revision=revision), timeout=3)
+            sizes[file], hashes[file] = found.size or 0, found.etag or ""
+
+    def is_cached(file: str) -> bool:
+        """A new commit has a new snapshot, whose unchanged files are the blobs that are there already."""
+        blob = cache / "blobs" / hashes.get(file, "")
+        return blob.is_file() or (cache / "snapshots" / str(info.sha) / file).exists()
 
     for file in [file for file in _TEMPLATE_FILES if file in sizes]:
         with suppress(Exception):
             hub.hf_hub_download(name, file, revision=config.parent.name, etag_timeout=4)
     weights = weight_files(list(sizes))
-    with ThreadPoolExecutor(16) as pool:  # mirrors leave sizes out of the listing
-        list(pool.map(ask_size, [file for file in weights if not sizes[file]]))
-    missing = sum(sizes[file] for file in weights if not (cache / "snapshots" / str(info.sha) / file).exists())
+    with ThreadPoolExecutor(16) as pool:  # mirrors leave sizes and hashes out of the listing
+        list(pool.map(ask_about, [file for file in weights if not (sizes[file] and file in hashes)]))
+    missing = sum(sizes[file] for file in weights if not is_cached(file))
     return {**facts, **_contents(config.parent, sizes), "identity": f"{name}@{info.sha}", "download_bytes": missing}
 
 

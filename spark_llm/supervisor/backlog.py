@@ -108,11 +108,10 @@ class Backlog:
 
     def _server_of_run(self, body: bytes, otherwise: Server, rooms: Mapping[Server, int]) -> Server:
         """Returns the server whose prefix cache has this request's beginning, if that can take it."""
-        if self._common_start is None:
-            self._common_start = body
-        elif not body.startswith(self._common_start):
-            self._common_start = os.path.commonprefix([self._common_start, body])  # noqa: RUF071 - no paths
-        end = len(self._common_start) + _BEGINNING_BYTES
+        common = body if self._common_start is None else self._common_start
+        if not body.startswith(common):
+            common = os.path.commonprefix([common, body]) or b""  # noqa: RUF071 - these are no paths
+        self._common_start, end = common, len(common) + _BEGINNING_BYTES
         if len(body) <= end:
             return otherwise
         run = hash(body[end - _BEGINNING_BYTES : end])

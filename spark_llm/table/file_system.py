@@ -1,4 +1,8 @@
-"""Folders on any file system that Spark can reach, from classic and Connect sessions."""
+"""Folders on any file system that Spark can reach, from classic and Connect sessions.
+
+Hadoop's API is quicker, but Connect lacks it, and Unity Catalog gives credentials only to Spark's reader and writer.
+So those two can do everything here.
+"""
 
 from __future__ import annotations
 
@@ -26,28 +30,48 @@ def files_under(spark: SparkSession, path: str) -> list[str] | None:
         raise
 
 
+def names_by_hadoop(spark: SparkSession, path: str) -> list[str] | None:
+    """Returns what is directly in a folder, or None where Hadoop's API cannot be used."""
+    if not is_connect(spark):
+        with suppress(Exception):
+            return spark_internals.names_in(spark, path)
+    return None
+
+
 class Listing:
-    """The folders under a path. Connect lists all of them at once, and a classic session only what is asked for."""
+    """The folders under a path. Hadoop's API lists only what is asked for, and Spark's reader all of them at once."""
 
     def __init__(self, spark: SparkSession, root: str) -> None:
+        self.has_hadoop_access = not is_connect(spark)
+        """It is known once the root has been listed."""
         self._spark = spark
         self._root = root
         self._files: list[str] | None = None
 
     def names_in(self, folder: str = "") -> list[str]:
-        """On Connect, only what holds a file that is not hidden."""
-        if not is_connect(self._spark):
-            return spark_internals.names_in(self._spark, f"{self._root}/{folder}")
+        """Spark's reader finds only what holds a file that is not hidden."""
+        if self.has_hadoop_access:
+            names = names_by_hadoop(self._spark, f"{self._root}/{folder}")
+            # Without credentials, a store may also say that there is nothing.
+            if names or (names is not None and (folder or not self._all_files())):
+                return names
+            self.has_hadoop_access = False
+        start = f"{self._root.rpartition('/')[2]}/{folder}".rstrip("/") + "/"
+        return sorted({file.rpartition(start)[2].split("/")[0] for file in self._all_files() if start in file})
+
+    def _all_files(self) -> list[str]:
         if self._files is None:
             self._files = [unquote(file) for file in files_under(self._spark, self._root) or ()]
-        start = f"{self._root.rpartition('/')[2]}/{folder}".rstrip("/") + "/"
-        return sorted({file.rpartition(start)[2].split("/")[0] for file in self._files if start in file})
+        return self._files
 
 
 def exists(spark: SparkSession, path: str) -> bool:
     """False also where that cannot be told."""
+    if not is_connect(spark):
+        with suppress(Exception):
+            return spark_internals.exists(spark, path)
     with suppress(Exception):
-        return files_under(spark, path) is not None if is_connect(spark) else spark_internals.exists(spark, path)
+        return files_under(spark, path) is not None
     return False
 
 
@@ -67,17 +91,19 @@ def is_shared(spark: SparkSession, path: str, tasks: int) -> bool:
 
 
 def remove(spark: SparkSession, path: str) -> None:
-    """As far as it can. Connect cannot delete, so there an empty folder stays."""
+    """As far as it can. Spark's writer cannot delete, so after it an empty folder stays."""
     with suppress(Exception):
-        if is_connect(spark):
+        if not is_connect(spark) and delete(spark, path):
+            return
+    with suppress(Exception):
+        if files_under(spark, path) is not None:
             # With partitions and no rows, not even an empty file is written.
-            spark.range(0).selectExpr("id", "''").write.mode("overwrite").partitionBy("id").text(path)
-        else:
-            delete(spark, path)
+            nothing = spark.range(0).selectExpr("id", "''").write.partitionBy("id")
+            nothing.mode("overwrite").option("partitionOverwriteMode", "static").text(path)
 
 
 def remove_at_exit(spark: SparkSession, path: str) -> None:
-    if is_connect(spark):
-        atexit.register(remove, spark, path)
-    else:
-        delete(spark, path, at_exit=True)
+    with suppress(Exception):
+        if not is_connect(spark) and delete(spark, path, at_exit=True):
+            return
+    atexit.register(remove, spark, path)

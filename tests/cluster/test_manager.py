@@ -47,11 +47,9 @@ def test_each_executor_gets_one_server_on_its_own_gpus_and_stop_ends_everything(
 
         assert answers(numbered(spark, 200, 4), llm.udf()("prompt")) == [f"row {n}" for n in range(200)]
         assert all(control(server)["requests"] for server in servers)
-        llm.stats()
-        assert "idle" not in caplog.text
         answers(numbered(spark, 100, 1), llm.udf("one {prompt}")())
         llm.stats()
-        assert "1 of 2 servers were idle" in caplog.text
+        assert "idle" not in caplog.text
 
         for server in servers:
             control(server, "DELETE")

@@ -2,13 +2,15 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from xml.etree import ElementTree
 
 import pytest
 from pyspark.sql import functions as F
 
+from spark_llm import Endpoint
 from spark_llm.table.session_settings import tuned
-from tests.support import numbered, simulated
+from tests.support import answers, control, numbered, simulated, simulated_endpoint
 
 JOBS = {
     "healthy": ({}, 220, 0),
@@ -42,3 +44,20 @@ def test_a_starved_server_and_one_short_of_cache_get_their_line_and_others_none(
     assert short.kv_cache_usage > 0.7 > healthy.kv_cache_usage
     assert max(one.tokens_a_second for one in healthy.history) == pytest.approx(1500, rel=0.6)
     assert len(ElementTree.fromstring(f"<p>{healthy._repr_html_()}</p>").findall("svg/polyline")) == 2
+
+
+@pytest.mark.parametrize("is_ours", [True, False], ids=["ServerManager", "Endpoint"])
+def test_a_long_queue_is_no_timeout(spark, tmp_path, is_ours):
+    """The KV cache holds a few rows, so that 384 of them would wait for several times the timeout."""
+    prefix, sim = "word " * 99, {"speed": 8, "kv_tokens": 870}
+    with ExitStack() as stack:
+        if is_ours:
+            llm = stack.enter_context(simulated(spark, "small-cache", sim=sim))
+        else:
+            llm = Endpoint(stack.enter_context(simulated_endpoint(tmp_path, **sim)))
+        assert answers(numbered(spark, 400, 1, prefix), llm.udf(timeout=2)("prompt")) == [
+            f"{prefix}{n}" for n in range(400)
+        ]
+        assert llm.stats().retries == 0
+        if is_ours:
+            assert control(llm.servers()[0])["peak_in_flight"] < 150

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import subprocess
 import zipfile
 from dataclasses import replace
@@ -66,6 +67,7 @@ def commands(engine):
     return [
         *(command(engine, facts) for facts in hosts),
         command(engine, host(gpus=gpus(2)), data_parallel_size=2, **own),
+        command(engine, host(), performance_mode="throughput"),
     ]
 
 
@@ -115,3 +117,14 @@ def test_the_newest_release_takes_all_that_we_generate(environment, tmp_path, mo
         list(host_checks.engine_args(ClusterSettings({}), ServerSpec("m", switches), replace(host(), engine=engine)))
         == []
     )
+
+
+def test_the_newest_release_reads_the_variables_that_we_set(environment):
+    facts = replace(
+        host(gpus=gpus(2)), engine=replace(probe_engine(PYTHON, environment, 60), has_flashinfer_kernels=False)
+    )
+    launch = plan_launch(ServerSpec("m"), facts, {}, Place("/run/e.sock", 21000, 21010, 0))
+    ours = {name for name in launch.environment if name.startswith("VLLM_")}
+    declared = set(re.findall(r'"(VLLM_\w+)":', Path(environment["PYTHONPATH"], "vllm/envs.py").read_text()))
+    assert {"VLLM_ENGINE_READY_TIMEOUT_S", "VLLM_USE_FLASHINFER_SAMPLER"} <= ours <= declared
+    assert sum(word.endswith("-timeout-seconds") for word in launch.command) == 3

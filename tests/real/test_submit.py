@@ -63,6 +63,16 @@ def test_the_example_on_real_vllm(submit):
     assert not with_word(CHAT_MODEL)
 
 
+@pytest.mark.slow
+def test_the_first_run_passes_and_reports(tmp_path):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    command = [ROOT / "scripts/first-run", CHAT_MODEL, "--checkpoint", tmp_path, "--master", "local-cluster[2,1,1024]"]
+    done = subprocess.run(command, env={**os.environ, "PATH": path}, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    assert (done.stdout.count(": passed"), "vLLM 0." in done.stdout, "Servers:  2" in done.stdout) == (3, True, True)
+    assert (list(tmp_path.iterdir()), with_word(CHAT_MODEL)) == ([], [])
+
+
 def test_the_command_line(submit, tmp_path):
     script = subprocess.check_output(
         [Path(sys.executable).with_name("spark-llm"), "--submit-script"], text=True

@@ -8,7 +8,6 @@ from contextlib import suppress
 from pyspark.sql import DataFrame
 
 from spark_llm.cluster import spark_internals
-from spark_llm.cluster.spark_internals import is_connect
 from spark_llm.table.checkpoint.folder import WEEK, Folder, new_name, stamp
 from spark_llm.table.columns import RECORD, ddl
 
@@ -50,9 +49,9 @@ class Commits:
     def merge_small_ones(self) -> None:
         """Merges commits that have been copied equally often, so that no row is on the disk more than three times.
 
-        What was merged stays for a week, since another call may be reading it. Connect cannot merge.
+        What was merged stays for a week, since another call may be reading it.
         """
-        if is_connect(self._folder.spark):
+        if not self._folder.has_hadoop_access:
             return
         for name, sources in self._sources.items():
             if name < stamp(WEEK):
@@ -88,7 +87,7 @@ class Commits:
 
     def _replaced(self, merged: str) -> list[str]:
         """Without its list, a merged commit is read beside its sources, which only takes longer."""
-        if not is_connect(self._folder.spark):
+        if self._folder.has_hadoop_access:
             with suppress(Exception):
                 *names, last = spark_internals.read_small_file(self._folder.spark, self._list_of(merged)).split("\n")
                 return names if last == _END_OF_LIST else []

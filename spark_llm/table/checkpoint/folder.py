@@ -61,6 +61,11 @@ class Folder:
                     "Use a new or empty folder. Nothing was changed."
                 )
 
+    @property
+    def has_hadoop_access(self) -> bool:
+        """Whether single files can be read and written, and not only tables."""
+        return self._listing.has_hadoop_access
+
     def names_in(self, folder: str) -> list[str]:
         """`folder` is a path within the checkpoint, as all that follow are."""
         if folder not in self._names:

@@ -39,10 +39,11 @@ def checked(folder: Folder) -> bool:
     last = above.rpartition("/")[2]
     is_suspect = is_hidden or bool(_NAME_OF_AN_OUTPUT.fullmatch(last)) or last.lower().endswith(_DATA_FILES)
     is_table = any(file_system.exists(spark, f"{above}/{sign}") for sign in _SIGNS_OF_A_TABLE)
-    is_alone = False
-    if is_suspect or not is_connect(spark):  # Connect would list all that lies below
+    names = file_system.names_by_hadoop(spark, above)
+    if names is None and is_suspect:  # Spark's reader lists all that lies below, so it needs a reason
         with suppress(Exception):  # the rights may end at the checkpoint
-            is_alone = set(file_system.Listing(spark, above).names_in()) <= {name}
+            names = file_system.Listing(spark, above).names_in()
+    is_alone = names is not None and set(names) <= {name}
     if is_new and (is_table or (is_suspect and is_alone)):
         raise ConfigError(
             f"checkpoint={path} seems to lie inside an output's folder, where a write with mode('overwrite') would "

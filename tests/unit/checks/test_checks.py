@@ -148,6 +148,8 @@ HIP = {"torch_cuda": None, "torch_hip": "6.3"}
             )
         ),
         (host(gpus=(T4,), config={"block_configs": [{}]}), {}, r"error \[model_fit\].*no room for a KV cache"),
+        (host(model={"weight_bytes": 75 * GIB}, engine={"version": "0.36.0"}), {}, None),
+        (host(model={"weight_bytes": 75 * GIB}, engine={"version": "0.32.0"}), {}, r"error \[model_fit\].*=0.92"),
         (host(engine={"options": ["enable_x"]}), {"disable_x": True}, None),
         (host(gpus=(T4,)), {}, r"error \[model_fit\].*use 4 GPUs"),
         (host(gpus=(T4,)), {"quantization": "bitsandbytes"}, r"warning \[model_fit\]"),

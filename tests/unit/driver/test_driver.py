@@ -93,10 +93,33 @@ def test_a_server_whose_first_task_starts_late_is_not_called_idle(
     watcher = progress.Progress(counts, lambda: servers)
     for second, server, rows in [(100, 0, 50), (110, 1, 0), (120, 1, rows_of_the_second), (200, 1, 0)]:
         monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=lambda second=second: second))
-        for counter in (counts, servers[server].counts):
-            counter.add({"rows": rows})
+        counts.add({"rows": rows})
+        servers[server].answered += rows
         watcher.update()
     assert ("1 of 2 servers were idle" in caplog.text) == is_called_idle
+
+
+@pytest.mark.parametrize(
+    ("shares_work", "busy", "advice"),
+    [(False, 1, "39 of 40 servers"), (True, 1, None), (True, 17, "23 of 40 servers"), (False, 40, None)],
+)
+def test_the_progress_line_names_the_repartition_where_sharing_cannot_help(
+    monkeypatch, caplog, shares_work, busy, advice
+):
+    monkeypatch.setattr(progress, "LOG_INTERVAL", 0)
+    counts = Counts({"rows": 5000})
+    servers = [
+        ServerStatus(f"{n}", f"{n}", "host", "ready", ServerInfo("m"), Counts(), [], 1, "", shares_work=shares_work)
+        for n in range(40)
+    ]
+    for server in servers[:busy]:
+        server.answered = 100
+    with caplog.at_level(logging.INFO, "spark_llm"):
+        progress.Progress(counts, lambda: servers).update()
+    (line,) = caplog.messages
+    assert line.endswith(
+        f"0 errors; {advice} are idle, and df.repartition(80) would use them" if advice else "0 errors"
+    )
 
 
 def test_a_busy_port_for_heartbeats_is_not_silent(caplog):

@@ -1,10 +1,12 @@
+import sys
 from dataclasses import replace
 
 import pytest
 
 from spark_llm import ConfigError
-from spark_llm.engine.launch import Place, flags, plan_launch
+from spark_llm.engine.launch import Member, Place, flags, plan_launch
 from spark_llm.host.environment import inherited_environment
+from spark_llm.host.facts import probe_engine
 from spark_llm.host.ports import Reservations
 from spark_llm.host.spec import ServerSpec
 from tests.unit.facts import A100, GIB, T4, gpus, host
@@ -185,3 +187,56 @@ def test_a_cpu_reads_prompts_whole_only_where_a_step_is_known_to_hold_the_contex
     assert "--no-enable-chunked-prefill --max-num-batched-tokens 8192" in " ".join(plan(cpu).command)
     for own in ({"max_num_batched_tokens": 512}, {"max_model_len": "16k"}, {"max_model_len": -1}):
         assert "--no-enable-chunked-prefill" not in plan(cpu, **own).command
+
+
+def test_no_timeout_of_the_engines_is_shorter_than_ours():
+    day, names = 24 * 3600, ["distributed_timeout_seconds", "cpu_distributed_timeout_seconds"]
+    environment = plan(host(cores=32), {"VLLM_ENGINE_READY_TIMEOUT_S": "600"}).environment
+    for name in ("VLLM_ENGINE_READY_TIMEOUT_S", "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS"):
+        assert day < int(environment[name]) < 2**31 / 1000  # vLLM polls for that many milliseconds
+    assert int(plan(old("0.8.5")).environment["VLLM_ENGINE_ITERATION_TIMEOUT_S"]) > day
+    command = plan(host(gpus=gpus(2), engine={"options": names})).command
+    assert all(int(command[command.index(f"--{name.replace('_', '-')}") + 1]) > day for name in names)
+    assert "timeout" not in launch(host(gpus=gpus(2)))[0], "this version has no such options"
+    assert launch(host(), env={"VLLM_ENGINE_READY_TIMEOUT_S": "5"})[1]["VLLM_ENGINE_READY_TIMEOUT_S"] == "5"
+
+
+@pytest.mark.parametrize(("version", "has_port"), [("0.19.1", False), ("0.32.0", True)])
+def test_a_groups_workers_get_no_fixed_port_where_they_would_collide(version, has_port):
+    place = Place("/run/e.sock", 21000, 21010, 0, member=Member(0, "10.0.0.1", 29500, "10.0.0.1", None))
+    environment = plan_launch(ServerSpec("m", group_size=2), old(version), {}, place).environment
+    assert ("VLLM_PORT" in environment) == has_port
+
+
+def installed(folder, *packages, **variables):
+    """The facts of an interpreter that has these packages, as the probe finds them."""
+    for package in ("vllm", "torch", *packages):
+        (folder / package).mkdir(parents=True, exist_ok=True)
+        (folder / package / "__init__.py").touch()
+    return replace(host(), engine=probe_engine(sys.executable, {"PYTHONPATH": str(folder), **variables}, 60))
+
+
+def test_torchs_own_cuda_comes_before_the_platforms(tmp_path):
+    facts = installed(tmp_path, "nvidia/cublas/lib")
+    path = plan(facts, {"LD_LIBRARY_PATH": "/usr/local/cuda-12.9/lib64:/driver"}).environment["LD_LIBRARY_PATH"]
+    assert path == f"{tmp_path}/nvidia/cublas/lib:/usr/local/cuda-12.9/lib64:/driver"
+    assert "LD_LIBRARY_PATH" not in plan(facts).environment
+    assert launch(facts, env={"LD_LIBRARY_PATH": "/mine"})[1]["LD_LIBRARY_PATH"] == "/mine"
+
+
+@pytest.mark.parametrize(("has", "setting"), [("nothing", "0"), ("bin/nvcc", None), ("flashinfer_jit_cache", None)])
+def test_flashinfers_sampler_is_off_where_it_cannot_be_built(tmp_path, has, setting):
+    facts = installed(tmp_path, has, CUDA_HOME=str(tmp_path))
+    assert plan(facts).environment.get("VLLM_USE_FLASHINFER_SAMPLER") == setting
+
+
+def test_the_limit_follows_the_throughput_mode():
+    assert plan(host(gpus=(H100,)), performance_mode="throughput").capacity == 2048
+    assert plan(host(), performance_mode="throughput", max_num_seqs=100).capacity == 100
+
+
+def test_an_embedding_model_with_a_kv_cache_gets_the_context_that_fits():
+    decoder = host(gpus=(A10,), model={"is_sentence_model": True})
+    assert "--max-model-len auto" in launch(decoder)[0]
+    encoder = replace(decoder, model=replace(decoder.model, config={"architectures": ["NomicBertModel"]}))
+    assert "--max-model-len" not in launch(encoder)[0]

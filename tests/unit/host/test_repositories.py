@@ -16,7 +16,7 @@ from spark_llm.host.spec import ServerSpec
 
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
-        body = json.dumps({"id": "org/model", "sha": self.server.commit, "siblings": []}).encode()
+        body = json.dumps({"id": "org/model", "sha": self.server.commit, "siblings": self.server.files}).encode()
         self.send_response(self.server.status)
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
@@ -29,7 +29,7 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub():
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.commit, server.status = "a" * 40, 200
+        server.commit, server.status, server.files = "a" * 40, 200, []
         threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
         yield server
         server.shutdown()
@@ -55,3 +55,18 @@ def test_a_commit_is_found_once_and_neither_a_new_one_nor_a_429_changes_the_mode
     assert repositories.resolve(spec) is None
     facts = probe_model(pinned, inherited_environment(pinned), 60)
     assert (facts.problem, facts.identity) == ("rate_limited", f"org/model@{'a' * 40}")
+
+
+def test_cached_weights_need_no_disk_after_a_commit_that_leaves_them_alone(hub, tmp_path):
+    cache = tmp_path / "models--org--model"
+    for file in (f"snapshots/{hub.commit}/config.json", f"blobs/{'1' * 64}"):
+        (cache / file).parent.mkdir(parents=True)
+        (cache / file).write_text("{}")
+    hub.files = [
+        {"rfilename": f"{n}.safetensors", "size": size, "lfs": {"sha256": n * 64, "size": size, "pointerSize": 1}}
+        for n, size in (("1", 1000), ("2", 7))
+    ]
+    env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HUB_CACHE": str(tmp_path)}
+    spec = ServerSpec("org/model", env=env, commits={"org/model": hub.commit})
+    facts = probe_model(spec, inherited_environment(spec), 60)
+    assert (facts.weight_bytes, facts.download_bytes) == (1007, 7)

@@ -56,7 +56,8 @@ class Gpu:
         """What its work so far would have taken with every step full."""
         self.cache = PrefixCache()
         self.counters: Counter[str] = Counter()
-        self.running: set[_Sequence] = set()
+        self.running: dict[_Sequence, None] = {}
+        """In the order of their admission."""
         self.waiting: deque[_Sequence] = deque()
         self._capacity = capacity
         self._kv_tokens = kv_tokens
@@ -75,7 +76,7 @@ class Gpu:
         if self._kv_tokens is None:
             return math.inf
         while self._tokens_held() > self._kv_tokens and len(self.running) > 1:
-            self.running.remove(newest := max(self.running, key=lambda one: one.began))
+            newest, _ = self.running.popitem()
             ending[newest.began + newest.output_tokens].remove(newest)
             self.waiting.appendleft(newest)
             self.counters["preemptions"] += 1
@@ -90,7 +91,7 @@ class Gpu:
             await sequence.done
         except asyncio.CancelledError:
             if sequence in self.running:
-                self.running.remove(sequence)
+                del self.running[sequence]
             elif sequence in self.waiting:
                 self.waiting.remove(sequence)
             raise
@@ -116,7 +117,7 @@ class Gpu:
                 self.counters["prefix_cache_queries"] += len(sequence.prompt)
                 self.counters["prefix_cache_hits"] += cached
                 self.counters["prompt_tokens"] += len(sequence.prompt)
-                self.running.add(sequence)
+                self.running[sequence] = None
                 ending[self._step + sequence.output_tokens].append(sequence)
             seconds = STEP_SECONDS + SECONDS_A_SEQUENCE * len(self.running) + SECONDS_A_PROMPT_TOKEN * new_tokens
             self.seconds_if_full += seconds - STEP_SECONDS * (
@@ -128,7 +129,7 @@ class Gpu:
             self._step += 1
             self.counters["generation_tokens"] += len(self.running)
             for sequence in ending.pop(self._step, ()):
-                self.running.discard(sequence)
+                self.running.pop(sequence, None)
                 if not sequence.done.done():
                     self.counters["request_success"] += 1
                     sequence.done.set_result(None)

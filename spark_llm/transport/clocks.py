@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import itertools
 import math
 import sys
 import time
@@ -12,6 +11,8 @@ from types import TracebackType
 from typing import Any
 
 _CHECK_SECONDS = 0.1
+# Requests that are sent closer together than this may arrive in any order.
+_SECONDS_OF_DISORDER = 0.25
 
 
 @dataclass(eq=False, slots=True)
@@ -19,9 +20,9 @@ class Clock:
     """Raises asyncio.TimeoutError from its `with` block once `timeout` has passed since `started_at`."""
 
     clocks: RequestClocks
-    number: int
     timeout: float
     task: asyncio.Task[Any]
+    sent_at: float
     started_at: float
     has_run_out: bool = False
 
@@ -45,24 +46,25 @@ class RequestClocks:
     def __init__(self) -> None:
         self.waiting_share = 0.0
         """The share of the requests that are known to wait while the server works on others. They are the newest."""
-        self._numbers = itertools.count()
-        self._running: dict[int, Clock] = {}
+        self._running: dict[Clock, None] = {}
+        """The oldest comes first."""
         self._oldest_answered = math.inf
+        """When the oldest request was sent that has been answered since the last check."""
         self._is_check_due = False
 
     def start(self, timeout: float) -> Clock:
         task = asyncio.current_task()
         assert task
-        clock = Clock(self, next(self._numbers), timeout, task, time.monotonic())
-        self._running[clock.number] = clock
+        now = time.monotonic()
+        self._running[clock := Clock(self, timeout, task, now, now)] = None
         self._check_later()
         return clock
 
     def note_answer(self, clock: Clock) -> None:
-        self._oldest_answered = min(self._oldest_answered, clock.number)
+        self._oldest_answered = min(self._oldest_answered, clock.sent_at)
 
     def stop(self, clock: Clock) -> None:
-        del self._running[clock.number]
+        del self._running[clock]
 
     def _check_later(self) -> None:
         if self._running and not self._is_check_due:
@@ -71,8 +73,8 @@ class RequestClocks:
 
     def _check(self) -> None:
         now, begun = time.monotonic(), len(self._running) * (1 - self.waiting_share)
-        for position, clock in enumerate(self._running.values()):
-            if clock.number > self._oldest_answered or position >= begun:
+        for position, clock in enumerate(self._running):
+            if clock.sent_at > self._oldest_answered - _SECONDS_OF_DISORDER or position >= begun:
                 clock.started_at = now
             elif now - clock.started_at > clock.timeout and not clock.has_run_out:
                 clock.has_run_out = True

@@ -35,7 +35,7 @@ def run(main):
             loop.close()
 
 
-async def outcomes(seconds_of_work, at_once, *, reports_its_queue):
+async def outcomes(seconds_of_work, at_once, *, reports_its_queue, apart=0.01):
     """Whether each request is answered by a server that works on so many at once, in their order."""
     timer, places, waiting = RequestClocks(), asyncio.Semaphore(at_once), set()
     in_flight = set()
@@ -44,6 +44,7 @@ async def outcomes(seconds_of_work, at_once, *, reports_its_queue):
         timer.waiting_share = len(waiting) / len(in_flight) if waiting and reports_its_queue else 0
 
     async def request(number, seconds):
+        await asyncio.sleep(number * apart)
         waiting.add(number)
         in_flight.add(number)
         try:
@@ -78,6 +79,21 @@ def test_without_metrics_the_answers_show_that_the_queue_moves(seconds, at_once)
     assert all(run(lambda: outcomes(seconds, at_once, reports_its_queue=False)))
 
 
+def test_requests_that_were_sent_together_may_be_served_in_any_order():
+    async def main():
+        timer = RequestClocks()
+
+        async def request(answered_at):
+            with timer.start(TIMEOUT) as clock:
+                await asyncio.sleep(answered_at)
+            timer.note_answer(clock)
+            return answered_at
+
+        return await asyncio.gather(*map(request, (24, 16, 8)))
+
+    assert run(main) == [24, 16, 8]
+
+
 def test_a_queue_that_stands_still_times_out_and_newer_answers_do_not_excuse_an_old_request():
     assert run(lambda: outcomes([10_000, 1, 1], 1, reports_its_queue=False)) == [False] * 3
-    assert run(lambda: outcomes([30, *[3] * 20], 2, reports_its_queue=False)) == [False, *[True] * 20]
+    assert run(lambda: outcomes([30, *[3] * 20], 2, reports_its_queue=False, apart=1)) == [False, *[True] * 20]

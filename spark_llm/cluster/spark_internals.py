@@ -58,11 +58,6 @@ def delete(spark: Any, path: str, *, at_exit: bool = False) -> bool:
     return bool(file_system.deleteOnExit(folder) if at_exit else file_system.delete(folder, True))
 
 
-def exists(spark: Any, path: str) -> bool:
-    file_system, place = _file_system(spark, path)
-    return bool(file_system.exists(place))
-
-
 def names_in(spark: Any, path: str) -> list[str]:
     """What is directly in a folder, in a few calls to the JVM however much that is. Empty if there is no folder."""
     file_system, folder = _file_system(spark, path)

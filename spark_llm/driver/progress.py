@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from spark_llm.control.placement import MOST_PEERS
 from spark_llm.display import counted, duration
 from spark_llm.driver.history import History
 from spark_llm.errors import without_quotation
@@ -25,6 +24,8 @@ _SIGN_OF_LIFE = 120.0
 _QUIET = 30.0
 # `show()` reads 21 rows from one partition, and is no reason to warn.
 _ROWS_WORTH_SPREADING = 22
+# A backlog that has lasted this long has been offered to every server that can take it.
+_SECONDS_TO_SHARE = 3.0
 _BOTTLENECKS = {
     "input": (
         "starved: their tasks bring rows more slowly than they could answer them.",
@@ -47,20 +48,22 @@ def _working(statuses: list[ServerStatus]) -> list[ServerStatus]:
     return [one for one in statuses if one.takes_requests and one.state not in ("lost", "failed")]
 
 
-def _answers_by_server(statuses: list[ServerStatus]) -> dict[str, int]:
-    return {one.instance: one.answered for one in _working(statuses)}
+def _work_by_server(statuses: list[ServerStatus]) -> dict[str, tuple[int, float]]:
+    return {one.instance: (one.answered, one.backlog_seconds) for one in _working(statuses)}
 
 
-def _repartition_advice(statuses: list[ServerStatus], before: Mapping[str, int]) -> tuple[str, str] | None:
-    """Returns how many servers have answered nothing since `before`, and the fix, if sharing work cannot reach them."""
-    working = _working(statuses)
-    idle = sum(one.answered == before.get(one.instance, 0) for one in working)
-    if not 0 < idle < len(working):
-        return None
-    # With fewer at work than one executor and its helpers, there was no more work to share.
-    if all(one.shares_work for one in working) and len(working) - idle <= MOST_PEERS:
-        return None
-    return f"{idle} of {len(working)} servers", f"df.repartition({2 * len(working)})"
+def _repartition_advice(
+    statuses: list[ServerStatus], before: Mapping[str, tuple[int, float]]
+) -> tuple[str, str] | None:
+    """Returns how many servers have answered nothing since `before`, and the fix, if sharing has not reached them."""
+    working, idle, has_backlog = _working(statuses), 0, False
+    for one in working:
+        answered, backlog_seconds = before.get(one.instance, (0, 0.0))
+        idle += one.answered == answered and one.state != "starting"
+        has_backlog |= one.backlog_seconds - backlog_seconds > _SECONDS_TO_SHARE
+    if 0 < idle < len(working) and (has_backlog or not all(one.shares_work for one in working)):
+        return f"{idle} of {len(working)} servers", f"df.repartition({2 * len(working)})"
+    return None
 
 
 class _Meter:
@@ -108,7 +111,7 @@ class Progress:
         self._lazy: _Meter | None = None
         self._phases = self._steps = ""
         self._said: set[str] = set()
-        self._answers_before_job: dict[str, int] = {}
+        self._work_before_job: dict[str, tuple[int, float]] = {}
         self._rows_before_job = 0
 
     @contextmanager
@@ -194,11 +197,11 @@ class Progress:
             self._lazy = None
         if counts["rows"] > self._last["rows"] and not self._calls:
             self._lazy, self._rows_at = self._lazy or _Meter(None, self._last), self._updated_at
-            advice = _repartition_advice(statuses, self._answers_before_job)
+            advice = _repartition_advice(statuses, self._work_before_job)
             self._lazy.show(counts, "; {} are idle, and {} would use them".format(*advice) if advice else "")
 
     def _report_idle_servers(self, counts: Counter[str], statuses: list[ServerStatus]) -> None:
-        advice = _repartition_advice(statuses, self._answers_before_job)
+        advice = _repartition_advice(statuses, self._work_before_job)
         if advice and not self._calls and counts["rows"] - self._rows_before_job >= _ROWS_WORTH_SPREADING:
             self._say_once(
                 "idle",
@@ -208,4 +211,4 @@ class Progress:
         self._note_end_of_job(counts, statuses)
 
     def _note_end_of_job(self, counts: Counter[str], statuses: list[ServerStatus]) -> None:
-        self._rows_before_job, self._answers_before_job = counts["rows"], _answers_by_server(statuses)
+        self._rows_before_job, self._work_before_job = counts["rows"], _work_by_server(statuses)

@@ -177,6 +177,8 @@ def read_metrics(client: httpx.Client) -> dict[str, float]:
 def _cache_tokens(labels: Mapping[str, str]) -> int:
     """Returns the KV cache's size from the labels that describe it, or 0 if they do not say."""
     numbers = {name: int(value) for name, value in labels.items() if value.isdecimal()}
+    if numbers.get("num_gpu_blocks") == 1:  # as for an encoder, which has no such cache
+        return 0
     return numbers.get("kv_cache_size_tokens") or numbers.get("num_gpu_blocks", 0) * numbers.get("block_size", 0)
 
 

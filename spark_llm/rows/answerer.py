@@ -94,7 +94,14 @@ class Answerer:
         return "Change the option that the server names."
 
     async def post(
-        self, path: str, body: dict[str, Any], form: type[Form], *, reusable: bool = True, may_share: bool = False
+        self,
+        path: str,
+        body: dict[str, Any],
+        form: type[Form],
+        *,
+        reusable: bool = True,
+        may_share: bool = False,
+        rows: int = 1,
     ) -> tuple[Form, bool]:
         """The reply, and whether it was reused. Raises Refused for any status but 200."""
         try:
@@ -107,7 +114,7 @@ class Answerer:
             tokens if isinstance(tokens, int) and tokens > 0 else 1024
         )
         reply = await self._transport.send(
-            Request(path, encoded, timeout, reusable and self.options.get("cache", True), may_share)
+            Request(path, encoded, timeout, reusable and self.options.get("cache", True), may_share, rows=rows)
         )
         if reply.status != 200:
             raise Refused(reply)

@@ -125,7 +125,7 @@ class _Pooling(Answerer):
         body.update(self.options.get("extra_body") or {})
         if self._truncate_at and len(rows) == 1:
             body.setdefault("truncate_prompt_tokens", self._truncate_at)
-        reply, reused = await self.post(self.route, body, Pooled, reusable=reusable)
+        reply, reused = await self.post(self.route, body, Pooled, reusable=reusable, rows=len(rows))
         entries = {entry.index: entry for entry in reply.data}
         if entries.keys() != set(range(len(rows))):
             raise incomplete("a row's result")

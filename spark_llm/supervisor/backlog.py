@@ -21,6 +21,9 @@ _RUNS_KEPT = 4096
 class Helper(Protocol):
     """Another executor's server."""
 
+    answered: int
+    """The requests of ours that it has answered with success."""
+
     async def send(self, request: Request) -> Reply | None:
         """Returns None if the server is lost."""
 
@@ -36,8 +39,9 @@ class Backlog:
         self._helpers = helpers
         self._counts = counts
         self._waiting: deque[tuple[Request, asyncio.Future[Server]]] = deque()
-        self._on_their_way: Counter[Server] = Counter()
-        """Requests that have been given a server, and have yet to reach it."""
+        self._has_been_used = False
+        self._reserved: Counter[Server] = Counter()
+        """Places that are taken, though the server does not have the request."""
         self._common_start: bytes | None = None
         self._runs: OrderedDict[int, Server] = OrderedDict()
 
@@ -46,15 +50,20 @@ class Backlog:
 
     @property
     def own_room(self) -> int:
-        return self._own.limiter.room - self._on_their_way[None]
+        return self._own.limiter.room - self._reserved[None]
+
+    def was_needed(self) -> bool:
+        """Returns whether any request has found the own server full since the last call, or still waits."""
+        was_used, self._has_been_used = self._has_been_used, False
+        return was_used or bool(self._waiting)
 
     async def send(self, request: Request) -> Reply:
         """A request goes to one helper at most, so one that crashes servers cannot reach them all."""
         try:
             if (self._waiting or self.own_room <= 0) and not self._own.is_poison(request):
                 helper = await self._wait_for_a_server(request)
-                if helper and not self._own.is_poison(request) and (reply := await self._ask(helper, request)):
-                    return reply
+                if helper and not self._own.is_poison(request):
+                    return await self._send_to_helper(helper, request)
             return await self._own.send(request)
         finally:
             self.assign()
@@ -65,7 +74,7 @@ class Backlog:
             return
         rooms: dict[Server, int] = {None: self.own_room}
         for helper, room in self._helpers().items():
-            rooms[helper] = room - self._on_their_way[helper]
+            rooms[helper] = room - self._reserved[helper]
         while self._waiting:
             server = None if rooms[None] > 0 else max(rooms, key=rooms.__getitem__)
             if rooms[server] <= 0:
@@ -76,7 +85,7 @@ class Backlog:
             if len(rooms) > 1:
                 server = self._server_of_run(request.body, server, rooms)
             rooms[server] -= 1
-            self._on_their_way[server] += 1
+            self._reserved[server] += 1
             turn.set_result(server)
 
     def forget_runs(self) -> None:
@@ -86,25 +95,36 @@ class Backlog:
     async def _wait_for_a_server(self, request: Request) -> Server:
         turn: asyncio.Future[Server] = asyncio.get_running_loop().create_future()
         self._waiting.append((request, turn))
+        self._has_been_used = True
         if len(self._waiting) == 1:
             self.assign()
         try:
             return await turn
         finally:
             if not turn.cancelled():
-                self._on_their_way[server := turn.result()] -= 1
-                if not self._on_their_way[server]:
-                    del self._on_their_way[server]
+                self._release(turn.result())
 
-    async def _ask(self, helper: Helper, request: Request) -> Reply | None:
-        """Returns None where our own server must answer. A refusal may be the helper's fault, and cost no tokens."""
+    def _release(self, server: Server) -> None:
+        self._reserved[server] -= 1
+        if not self._reserved[server]:
+            del self._reserved[server]
+
+    async def _send_to_helper(self, helper: Helper, request: Request) -> Reply:
+        """A failure may be the helper's own, so our server then has the last word."""
         reply = await helper.send(request)
-        if reply is None or (isinstance(reply.status, int) and reply.status != 200):
-            return None
-        if reply.status == Failure.POISON_ROW:
+        # On a bad card, every row seems to crash the server.
+        is_poison = reply and reply.status == Failure.POISON_ROW and helper.answered
+        if is_poison:
             self._own.note_poison(request)
-        self._counts["forwarded"] += 1
-        return reply
+        if reply and (is_poison or reply.status in (200, Failure.UNREADABLE)):
+            self._counts["forwarded"] += 1
+            return reply
+        # Else a helper that refuses at once would always have room, and draw the rows away from those that work.
+        self._reserved[helper] += 1
+        try:
+            return await self._own.send(request)
+        finally:
+            self._release(helper)
 
     def _server_of_run(self, body: bytes, otherwise: Server, rooms: Mapping[Server, int]) -> Server:
         """Returns the server whose prefix cache has this request's beginning, if that can take it."""

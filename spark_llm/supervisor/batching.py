@@ -17,6 +17,7 @@ from typing import Any
 import msgspec
 
 from spark_llm.supervisor.request_kinds import SHORT_ANSWER_TOKENS, TEMPLATE_FIELDS, Kind, Kinds
+from spark_llm.supervisor.window import MOST_WINDOWS
 from spark_llm.transport.http import Attempt
 from spark_llm.transport.limiter import Limiter, connections_allowed
 from spark_llm.transport.messages import CHAT, COMPLETIONS, Request, ServerInfo
@@ -26,9 +27,8 @@ _MOST_ROWS = 256
 _REQUESTS_A_WINDOW = 4
 _GATHER_SECONDS = 0.01
 _LONGEST_BODY = 32 << 10
-# The window grows to the rows that are answered in a second, as a mean over this time, and to at most this multiple.
+# The window grows to the rows that are answered in a second, as a mean over this time.
 _PACE_SECONDS = 4
-_MOST_WINDOWS = 3
 # Below this pace a step is long, and the usual window has time to be refilled.
 _LEAST_ROWS_A_SECOND = 500
 _encode = msgspec.json.encode
@@ -56,7 +56,7 @@ class Batcher:
         self._counts = counts
         self._limiter = limiter
         self._window = info.window
-        self._widest = connections_allowed(_MOST_WINDOWS * info.window) if limiter else info.window
+        self._widest = connections_allowed(MOST_WINDOWS * info.window) if limiter else info.window
         self._is_on = info.window >= 2 * _REQUESTS_A_WINDOW and info.version is not None
         self._kinds = Kinds(post, info)
         self._waiting: dict[Kind, list[_Row]] = {}

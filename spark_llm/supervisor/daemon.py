@@ -380,6 +380,7 @@ class Supervisor:
             new_log=launcher.log.take_new(new_log_bytes),
             answered=self._router.own.dispatcher.answered,
             shares_work=self._lease.shares_work and self._lease.link is not None,
+            backlog_seconds=self._router.backlog_seconds,
         )
         if engine := launcher.engine:
             status.progress, status.pid, status.capacity = engine.progress, engine.pid, engine.launch.capacity

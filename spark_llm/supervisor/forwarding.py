@@ -98,7 +98,7 @@ class PeerServer:
 
     def _take(self, message: Message) -> None:
         if isinstance(message, Replied):
-            self.answered += 1
+            self.answered += message.reply.status == 200
             if (reply := self.open.get(message.number)) and not reply.done():
                 reply.set_result(message.reply)
         elif isinstance(message, Joined):

@@ -55,7 +55,7 @@ class OwnServer:
                 "the adapters' files alone while a job runs, and keep them the same on all executors."
             )
         if request.path not in (TOKENIZE, DETOKENIZE):
-            self._window.note_request(request.body)
+            self._window.note_request(request)
             self.dispatcher.limiter.fit(self._window.size)
         return await self._batcher.post(request)
 

@@ -32,6 +32,10 @@ class Router:
         self._keeper = keeper
 
     @property
+    def backlog_seconds(self) -> float:
+        return self._helpers.backlog_seconds
+
+    @property
     def places_elsewhere(self) -> int:
         return self._helpers.places + self.peers.places_elsewhere
 
@@ -64,7 +68,7 @@ class Router:
     async def share_work(self) -> None:
         """Asks for room if requests wait here, and offers the room that is free."""
         self._backlog.assign()
-        self._helpers.update(has_backlog=bool(self._backlog))
+        self._helpers.update(has_backlog=self._backlog.was_needed())
         free = 0
         if self.guests.are_asking and self._keeper.state == "ready":
             await self.own.ready()

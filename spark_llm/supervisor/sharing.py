@@ -33,6 +33,8 @@ class Helpers:
     """A guest's side: its connections to the few servers that the driver has named for it."""
 
     def __init__(self, executor: str, keeper: EngineKeeper, own: Limiter, on_room: Callable[[], None]) -> None:
+        self.backlog_seconds = 0.0
+        """For how long in all there have been more requests than the own server had room for."""
         self._executor = executor
         self._keeper = keeper
         self._own = own
@@ -57,6 +59,8 @@ class Helpers:
         """Tells the helpers whether room is needed, and connects to them if it is."""
         now, lease = time.monotonic(), self._keeper.lease
         if has_backlog:
+            if self._waiting_since:
+                self.backlog_seconds += now - self._last_waited_at
             self._waiting_since, self._last_waited_at = self._waiting_since or now, now
         elif now - self._last_waited_at > _SECONDS_BEFORE_LETTING_GO:
             self._waiting_since = None

@@ -56,7 +56,7 @@ class Listing:
             if names or (names is not None and (folder or not self._all_files())):
                 return names
             self.has_hadoop_access = False
-        start = f"{self._root.rpartition('/')[2]}/{folder}".rstrip("/") + "/"
+        start = f"/{self._root.rpartition('/')[2]}/{folder}".rstrip("/") + "/"
         return sorted({file.rpartition(start)[2].split("/")[0] for file in self._all_files() if start in file})
 
     def _all_files(self) -> list[str]:
@@ -67,9 +67,6 @@ class Listing:
 
 def exists(spark: SparkSession, path: str) -> bool:
     """False also where that cannot be told."""
-    if not is_connect(spark):
-        with suppress(Exception):
-            return spark_internals.exists(spark, path)
     with suppress(Exception):
         return files_under(spark, path) is not None
     return False

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import time
 from collections.abc import Callable, Sequence
 
@@ -75,6 +76,18 @@ class Balancer:
         if attempt.status == Failure.NOT_SENT:  # it may come back with other weights
             member.check = None
         return attempt
+
+    def take_oldest_answer(self) -> float | None:
+        """Returns the age in seconds of the oldest request that has been answered since the last call."""
+        sent_at = min(member.connection.oldest_answered for member in self._members)
+        for member in self._members:
+            member.connection.oldest_answered = math.inf
+        return None if sent_at == math.inf else time.monotonic() - sent_at
+
+    def note_answer_elsewhere(self, age: float) -> None:
+        """Another task's request of this age has been answered, so newer ones of ours may still be waiting."""
+        for member in self._members:
+            member.connection.clocks.note_answer(time.monotonic() - age)
 
     async def crashed_since(self, generation: int) -> bool:
         return False

@@ -60,8 +60,9 @@ class RequestClocks:
         self._check_later()
         return clock
 
-    def note_answer(self, clock: Clock) -> None:
-        self._oldest_answered = min(self._oldest_answered, clock.sent_at)
+    def note_answer(self, sent_at: float) -> None:
+        """Takes note that a request which was sent at this time has been answered, for this process or another."""
+        self._oldest_answered = min(self._oldest_answered, sent_at)
 
     def stop(self, clock: Clock) -> None:
         del self._running[clock]

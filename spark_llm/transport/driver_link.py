@@ -65,6 +65,8 @@ class ServerStatus(msgspec.Struct):
     answered: int = 0
     """The requests that this server has answered, for any executor."""
     shares_work: bool = False
+    backlog_seconds: float = 0.0
+    """For how long in all its executor has had more requests than it had room for."""
 
 
 class Heartbeat(msgspec.Struct, tag=True):
@@ -122,12 +124,16 @@ class QuotaRequest(msgspec.Struct, tag=True):
     holds: int
     is_done: bool = False
     counts: Counts = msgspec.field(default_factory=Counts)
+    oldest_answer: float | None = None
+    """The age in seconds of the oldest request that has been answered since the last one."""
 
 
 class Grant(msgspec.Struct):
     requests: int
     interval: float
     ended_calls: list[str] = []
+    oldest_answer: float | None = None
+    """The same as in QuotaRequest, for the other tasks. They all stand in one queue."""
 
 
 class EvaluationStart(msgspec.Struct, tag=True):

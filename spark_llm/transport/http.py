@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import errno
 import io
+import math
 import time
 import urllib.request
 from email.utils import parsedate_to_datetime
@@ -38,6 +39,8 @@ class Connection:
     def __init__(self, address: Address) -> None:
         self.address = address
         self.clocks = RequestClocks()
+        self.oldest_answered = math.inf
+        """When the oldest request was sent that has been answered since its owner last reset this."""
         connector = (
             aiohttp.UnixConnector(address.socket, limit=0, keepalive_timeout=_KEEP_ALIVE)
             if address.socket
@@ -78,7 +81,8 @@ class Connection:
                 ) as response:
                     body = await response.read()
             if response.status == 200:
-                self.clocks.note_answer(clock)
+                self.clocks.note_answer(clock.sent_at)
+                self.oldest_answered = min(self.oldest_answered, clock.sent_at)
             wait = 0.0 if response.status == 200 else retry_after(response.headers.get("Retry-After"))
             reply = as_received(self.address, request.path, Reply(response.status, body))
             return Attempt(reply.status, reply.body, wait)

@@ -57,6 +57,8 @@ class Request(msgspec.Struct, array_like=True, gc=False):
     may_share: bool = False
     """Whether it may go in one request with others. Its last message is then a user's, and plain text."""
     sender: Sender = Sender()
+    rows: int = 1
+    """The sequences that it gives the engine."""
 
 
 class Reply(NamedTuple):

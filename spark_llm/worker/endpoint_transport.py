@@ -101,7 +101,8 @@ class EndpointTransport:
                 limiter.resize(0)
             holds = max(self._grant, limiter.in_flight)
             news = Counts(counts, {self._call: counts}, dict(self._examples))
-            request = QuotaRequest(self._name, self.info.window, holds, done or is_idle, news)
+            oldest = self._balancer.take_oldest_answer()
+            request = QuotaRequest(self._name, self.info.window, holds, done or is_idle, news, oldest)
             answer = await asyncio.to_thread(self._link.ask, request, Grant) if self._link else None
             if done:
                 return
@@ -110,6 +111,8 @@ class EndpointTransport:
                 self._is_ended = True
                 for sender in self._sending:
                     sender.cancel()
+            if answer and answer.oldest_answer is not None:
+                self._balancer.note_answer_elsewhere(answer.oldest_answer)
             granted = answer.requests if answer else self._grant or self._most
             self._grant = 0 if is_idle else min(self._most, granted)
             limiter.resize(self._grant)

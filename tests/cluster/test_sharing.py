@@ -54,6 +54,12 @@ def test_one_partition_uses_both_servers_and_pays_for_each_row_once(spark, caplo
         wait_until(lambda: not total(llm, "in_flight"))
 
 
+def test_embeddings_are_shared_too(spark):
+    with simulated(spark, **{**SMALL, "sim": {"speed": 0.05, "kind": "embedding"}}) as llm:
+        assert [len(vector) for vector in answers(numbered(spark, 640, 1), llm.embed_udf()("prompt"))] == [384] * 640
+        assert llm.stats().forwarded
+
+
 def test_a_helper_that_crashes_dies_or_refuses_costs_no_row(spark):
     faults = (
         lambda helper: control(helper, "POST", fail_rate=1, status=400),

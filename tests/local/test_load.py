@@ -55,7 +55,7 @@ def test_a_long_queue_is_no_timeout(spark, tmp_path, is_ours):
             llm = stack.enter_context(simulated(spark, "small-cache", sim=sim))
         else:
             llm = Endpoint(stack.enter_context(simulated_endpoint(tmp_path, **sim)))
-        assert answers(numbered(spark, 400, 1, prefix), llm.udf(timeout=2)("prompt")) == [
+        assert answers(numbered(spark, 400, 8, prefix), llm.udf(timeout=2)("prompt")) == [
             f"{prefix}{n}" for n in range(400)
         ]
         assert llm.stats().retries == 0

@@ -51,14 +51,14 @@ def guarded(spark, scheme, refusal):
 @pytest.mark.parametrize(("scheme", "refusal"), [("denies", "IOException"), ("hides", "FileNotFoundException")])
 def test_a_checkpoint_needs_only_sparks_reader_and_writer(spark, llm, server, tmp_path, scheme, refusal):
     guarded(spark, scheme, refusal)
-    path = f"{scheme}://{tmp_path}/saved"
+    path = f"{scheme}://{tmp_path}/3"  # the name of the format's own folder ends in this too
     sent(server)
     for rows, new in ((20, 20), (30, 10)):
         done = llm.generate(numbered(spark, rows, 2), "{prompt}", checkpoint=path, cache=False)
         assert (of(done), sent(server)) == ([f"row {n}" for n in range(rows)], new)
     with pytest.raises(Py4JJavaError, match="No credentials"):
         spark_internals.read_small_file(spark, path)
-    assert not list(tmp_path.glob("saved/*/*/*-open-*/*.parquet"))
+    assert not list(tmp_path.glob("3/*/*/*-open-*/*.parquet"))
 
     saved = Checkpoint(spark, path)
     (task,) = saved.tasks().collect()
@@ -69,3 +69,6 @@ def test_a_checkpoint_needs_only_sparks_reader_and_writer(spark, llm, server, tm
     (tmp_path / "other" / "notes").write_text("mine")
     with pytest.raises(ConfigError, match="holds something else"):
         llm.generate(numbered(spark, 2, 1), "{prompt}", checkpoint=f"{scheme}://{tmp_path}/other")
+    (tmp_path / "other" / "_delta_log").mkdir()
+    with pytest.raises(ConfigError, match="inside an output's folder"):
+        llm.generate(numbered(spark, 2, 1), "{prompt}", checkpoint=f"{scheme}://{tmp_path}/other/saved")

@@ -38,11 +38,13 @@ def checked(folder: Folder) -> bool:
         return False
     last = above.rpartition("/")[2]
     is_suspect = is_hidden or bool(_NAME_OF_AN_OUTPUT.fullmatch(last)) or last.lower().endswith(_DATA_FILES)
-    is_table = any(file_system.exists(spark, f"{above}/{sign}") for sign in _SIGNS_OF_A_TABLE)
-    names = file_system.names_by_hadoop(spark, above)
-    if names is None and is_suspect:  # Spark's reader lists all that lies below, so it needs a reason
-        with suppress(Exception):  # the rights may end at the checkpoint
-            names = file_system.Listing(spark, above).names_in()
+    if names := file_system.names_by_hadoop(spark, above):
+        is_table = any(sign in names for sign in _SIGNS_OF_A_TABLE)
+    else:
+        is_table = any(file_system.exists(spark, f"{above}/{sign}") for sign in _SIGNS_OF_A_TABLE)
+        if is_suspect:  # Spark's reader lists all that lies below, so it needs a reason
+            with suppress(Exception):  # the rights may end at the checkpoint
+                names = file_system.Listing(spark, above).names_in()
     is_alone = names is not None and set(names) <= {name}
     if is_new and (is_table or (is_suspect and is_alone)):
         raise ConfigError(

@@ -188,7 +188,7 @@ class OrderedMap(Generic[Item, Result]):
 
     def _take(self) -> tuple[_Batch, int] | None:
         is_full = self._active and self._started_bytes - self._finished_bytes >= self._bounds.active_bytes
-        if is_full or not self._unstarted or self._error:
+        if is_full or not self._unstarted or self._error or self._handler is None:
             return None
         batch = self._unstarted[0]
         self._active += 1

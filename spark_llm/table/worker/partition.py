@@ -112,8 +112,7 @@ def answer_batches(
                 return answers
 
             def width() -> int:
-                windows = _WINDOWS_AHEAD + transport.room_elsewhere / transport.info.window
-                return round(windows * answerer.width)
+                return _WINDOWS_AHEAD * answerer.width + transport.room_elsewhere
 
             loop = asyncio.get_running_loop()
             input_ended.add_done_callback(lambda _: loop.call_soon_threadsafe(transport.end_of_input))

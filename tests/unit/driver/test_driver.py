@@ -100,26 +100,22 @@ def test_a_server_whose_first_task_starts_late_is_not_called_idle(
 
 
 @pytest.mark.parametrize(
-    ("shares_work", "busy", "advice"),
-    [(False, 1, "39 of 40 servers"), (True, 1, None), (True, 17, "23 of 40 servers"), (False, 40, None)],
+    ("shares_work", "backlog_seconds", "busy", "idle"),
+    [(False, 0, 1, 39), (True, 0.5, 1, 0), (True, 20, 17, 23), (False, 20, 40, 0)],
 )
-def test_the_progress_line_names_the_repartition_where_sharing_cannot_help(
-    monkeypatch, caplog, shares_work, busy, advice
+def test_the_progress_line_names_the_repartition_where_sharing_has_not_helped(
+    monkeypatch, caplog, shares_work, backlog_seconds, busy, idle
 ):
     monkeypatch.setattr(progress, "LOG_INTERVAL", 0)
-    counts = Counts({"rows": 5000})
-    servers = [
-        ServerStatus(f"{n}", f"{n}", "host", "ready", ServerInfo("m"), Counts(), [], 1, "", shares_work=shares_work)
-        for n in range(40)
-    ]
-    for server in servers[:busy]:
-        server.answered = 100
+    servers = [ServerStatus(f"{n}", f"{n}", "host", "ready", ServerInfo("m"), Counts(), [], 1, "") for n in range(40)]
+    for number, server in enumerate(servers):
+        server.shares_work, server.answered = shares_work, 100 * (number < busy)
+    servers[0].backlog_seconds = backlog_seconds
     with caplog.at_level(logging.INFO, "spark_llm"):
-        progress.Progress(counts, lambda: servers).update()
+        progress.Progress(Counts({"rows": 5000}), lambda: servers).update()
     (line,) = caplog.messages
-    assert line.endswith(
-        f"0 errors; {advice} are idle, and df.repartition(80) would use them" if advice else "0 errors"
-    )
+    advice = f"; {idle} of 40 servers are idle, and df.repartition(80) would use them" if idle else ""
+    assert line.endswith(f"0 errors{advice}")
 
 
 def test_a_busy_port_for_heartbeats_is_not_silent(caplog):

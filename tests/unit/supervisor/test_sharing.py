@@ -19,7 +19,7 @@ class Server:
 
     def __init__(self, places, turns=1, fault=200):
         self.places, self.turns, self.fault = places, turns, fault
-        self.got, self.open, self.peak = [], 0, 0
+        self.got, self.open, self.peak, self.answered = [], 0, 0, 0
 
     async def ready(self):
         return 0
@@ -33,6 +33,7 @@ class Server:
                 await asyncio.sleep(0)
         finally:
             self.open -= 1
+        self.answered += self.fault == 200
         return None if self.fault is None else Reply(self.fault, request.body if self.fault == 200 else b"")
 
     async def post(self, request):
@@ -54,7 +55,14 @@ SIZES = st.tuples(st.integers(1, 8), st.integers(1, 20))
 
 
 @settings(derandomize=True)
-@given(st.integers(0, 120), SIZES, st.lists(st.tuples(SIZES, st.sampled_from([200, 200, 400, 500, None])), max_size=5))
+@given(
+    st.integers(0, 120),
+    SIZES,
+    st.lists(
+        st.tuples(SIZES, st.sampled_from([200, 200, 200, 400, 500, None, Failure.TIMED_OUT, Failure.POISON_ROW])),
+        max_size=5,
+    ),
+)
 @example(60, (2, 9), [((4, 1), 200), ((4, 1), None), ((4, 1), 500)])
 def test_any_helpers_give_the_replies_of_one_server_and_nothing_is_answered_twice(rows, own, others):
     own, helpers, counts = Server(*own), [Server(*size, fault) for size, fault in others], Counter()
@@ -108,6 +116,7 @@ def test_a_run_too_long_for_one_server_is_shared():
 
 def test_a_row_that_crashed_a_helper_reaches_no_other_server():
     own, helpers = Server(1, 10), [Server(1, 1, Failure.POISON_ROW), Server(0)]
+    helpers[0].answered = 1
 
     async def run():
         backlog = backlog_of(own, helpers)
@@ -117,6 +126,12 @@ def test_a_row_that_crashed_a_helper_reaches_no_other_server():
 
     assert asyncio.run(run())[1].status == Failure.POISON_ROW
     assert [one.got for one in (own, *helpers)] == [[b"first", b"second"], [b"poison"], []]
+
+
+def test_a_helper_that_refuses_at_once_does_not_starve_one_that_works():
+    own, broken, good = Server(4, 10), Server(4, 1, 400), Server(4, 10)
+    asyncio.run(send_all(backlog_of(own, [broken, good]), [b"%d" % number for number in range(400)]))
+    assert len(good.got) > 150
 
 
 def test_a_thousand_executors_have_few_peers_each_and_still_reach_the_idle_ones():

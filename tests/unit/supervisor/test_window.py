@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from spark_llm.supervisor.window import Window
-from spark_llm.transport.messages import ServerInfo
+from spark_llm.transport.messages import Request, ServerInfo
 
 CEILING = 384
 
@@ -23,7 +23,7 @@ def after_seconds(window, runs, pace, seconds, start=0, offered=CEILING):
 @given(st.integers(1, 256), st.integers(1, 256), st.sampled_from([None, 1000, 1_000_000]), st.floats(0.5, 4))
 def test_the_window_settles_a_little_above_what_the_engine_runs(first, later, cache_tokens, pace):
     window = Window(ServerInfo("m", window=CEILING, cache_tokens=cache_tokens))
-    window.note_request(b"word" * 500)
+    window.note_request(Request("/", b"word" * 500))
     for runs, start in ((first, 0), (later, 30)):
         settled = after_seconds(window, runs, pace, 30, start)[-5:]
         assert all(runs < sent <= 2 * runs + 10 for sent in settled), settled
@@ -31,7 +31,7 @@ def test_the_window_settles_a_little_above_what_the_engine_runs(first, later, ca
 
 def test_before_any_answer_it_goes_by_the_kv_cache():
     window = Window(ServerInfo("m", window=CEILING, cache_tokens=40_000))
-    window.note_request(b"word" * 4000)
+    window.note_request(Request("/", b"word" * 4000))
     assert window.size == 20
 
 
@@ -50,3 +50,9 @@ def test_requests_count_as_waiting_only_while_the_engine_makes_progress():
     for second, tokens, share in ((1, 10, 0.75), (2, 10, 0)):
         window.observe(second, {**metrics, "generation_tokens": tokens}, 0, 4)
         assert window.waiting_share == share
+
+
+def test_requests_of_many_rows_leave_a_backlog_as_single_rows_do():
+    window = Window(ServerInfo("m", window=CEILING))
+    window.note_request(Request("/", b"texts", rows=32))
+    assert CEILING < 32 * window.size < 4 * CEILING, "a task keeps four times the ceiling in flight"

@@ -60,7 +60,7 @@ async def outcomes(seconds_of_work, at_once, *, reports_its_queue, apart=0.01):
             waiting.discard(number)
             in_flight.remove(number)
             report()
-        timer.note_answer(clock)
+        timer.note_answer(clock.sent_at)
         return True
 
     return await asyncio.gather(*(request(*one) for one in enumerate(seconds_of_work)))
@@ -86,7 +86,7 @@ def test_requests_that_were_sent_together_may_be_served_in_any_order():
         async def request(answered_at):
             with timer.start(TIMEOUT) as clock:
                 await asyncio.sleep(answered_at)
-            timer.note_answer(clock)
+            timer.note_answer(clock.sent_at)
             return answered_at
 
         return await asyncio.gather(*map(request, (24, 16, 8)))

@@ -2,6 +2,7 @@
 
 import platform
 import secrets
+import subprocess
 import sys
 import tempfile
 import time
@@ -23,7 +24,6 @@ from spark_llm.worker import tasks
 
 ROUNDS = 6
 """How many times over the main job fills the servers."""
-ARROW_BATCH = "spark.sql.execution.arrow.maxRecordsPerBatch"
 
 
 def questions(spark, rows, about):
@@ -60,25 +60,23 @@ def main_job(spark, llm, rows, options):
     ]
 
 
-def kill_a_server(pids, model, batches):
-    """Passes the answers on, and after the first of them kills one of these servers, on this host."""
-    is_due = TaskContext.get().attemptNumber() == 0
-    for batch in batches:
-        for pid in pids if is_due else ():
-            with suppress(psutil.Error):
-                if is_due and model in (process := psutil.Process(pid)).cmdline():
-                    process.kill()
-                    is_due = False
-        yield batch
+def kill_a_server(pids, model, seconds, batches):
+    """Passes the rows on, and has one of these servers, on this host, killed so many seconds later."""
+    for pid in pids if TaskContext.get().attemptNumber() == 0 else ():
+        with suppress(psutil.Error):
+            if model in psutil.Process(pid).cmdline():
+                # A process of its own, since this worker may end before the rows are answered.
+                subprocess.Popen(["sh", "-c", f"sleep {seconds:.1f}; kill -9 {pid}"], start_new_session=True)
+                break
+    yield from batches
 
 
-def crash(spark, llm, rows, options, model):
+def crash(spark, llm, rows, options, model, seconds):
+    """`seconds` has the time of each earlier step. This job is as large as the main one."""
     before, pids = llm.stats(), [server.pid for server in llm.servers() if server.pid]
-    df = questions(spark, rows, "the number").withColumn("answer", llm.udf(**options)("prompt"))
-    batch_size = spark.conf.get(ARROW_BATCH)
-    spark.conf.set(ARROW_BATCH, "16")  # so that the first answers come while others are still being written
-    answered = df.mapInPandas(partial(kill_a_server, pids, model), df.schema).agg(F.count("answer")).first()[0]
-    spark.conf.set(ARROW_BATCH, batch_size)
+    df = questions(spark, rows, "the number")
+    df = df.mapInPandas(partial(kill_a_server, pids, model, seconds[0] / 4), df.schema)
+    answered = df.select(F.count(llm.udf(**options)("prompt"))).first()[0]
     done = since(before, llm)
     return answered == rows and done.restarts > 0 and done.retries > 0, [
         f"{answered:,} of {rows:,} rows were answered.",
@@ -120,19 +118,23 @@ def main(model, folder=None):
             f"Cards:    {', '.join(f'{count} x {name}' for name, count in gpus.items()) or 'none'}",
             f"Servers:  {capacity.servers}, of {capacity.sequences} sequences, started in {seconds_to_start:.0f} s",
         ]
+        seconds = []
         steps = {
             "The main job": partial(main_job, spark, llm, ROUNDS * full, options),
-            "A killed server": partial(crash, spark, llm, 3 * full, options, model),
+            "A killed server": partial(crash, spark, llm, ROUNDS * full, options, model, seconds),
             "A resume from a checkpoint": partial(resume, spark, llm, full, options, folder),
         }
         failures = 0
         for name, step in steps.items():
+            began = time.monotonic()
             try:
                 has_passed, lines = step()
             except Exception as error:  # the later steps still have something to say
                 has_passed, lines = False, str(error).strip().splitlines()[:8]
+            seconds.append(time.monotonic() - began)
             failures += not has_passed
             report += [f"{name}: {'passed' if has_passed else 'FAILED'}", *(f"  {line}" for line in lines)]
+    spark.stop()
     print("\n".join(["", *report]))
     return 1 if failures else 0
 

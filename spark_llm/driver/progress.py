@@ -49,17 +49,17 @@ def _working(statuses: list[ServerStatus]) -> list[ServerStatus]:
 
 
 def _work_by_server(statuses: list[ServerStatus]) -> dict[str, tuple[int, float]]:
-    return {one.instance: (one.answered, one.backlog_seconds) for one in _working(statuses)}
+    return {one.instance: (one.requests, one.backlog_seconds) for one in _working(statuses)}
 
 
 def _repartition_advice(
     statuses: list[ServerStatus], before: Mapping[str, tuple[int, float]]
 ) -> tuple[str, str] | None:
-    """Returns how many servers have answered nothing since `before`, and the fix, if sharing has not reached them."""
+    """Returns how many servers have had no request since `before`, and the fix, if sharing has not reached them."""
     working, idle, has_backlog = _working(statuses), 0, False
     for one in working:
-        answered, backlog_seconds = before.get(one.instance, (0, 0.0))
-        idle += one.answered == answered and one.state != "starting"
+        requests, backlog_seconds = before.get(one.instance, (0, 0.0))
+        idle += one.requests == requests and one.state != "starting"
         has_backlog |= one.backlog_seconds - backlog_seconds > _SECONDS_TO_SHARE
     if 0 < idle < len(working) and (has_backlog or not all(one.shares_work for one in working)):
         return f"{idle} of {len(working)} servers", f"df.repartition({2 * len(working)})"

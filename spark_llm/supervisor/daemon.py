@@ -359,7 +359,7 @@ class Supervisor:
         return await asyncio.to_thread(link.ask, message, Instructions, timeout) if link else None
 
     def _status(self, log_lines: int = 0, new_log_bytes: int = 0) -> ServerStatus:
-        keeper, launcher, ours = self._keeper, self._launcher, self._counts
+        keeper, launcher, ours, traffic = self._keeper, self._launcher, self._counts, self._traffic()
         server = self._follower if self._follower and not self._ending.is_set() else keeper
         status = ServerStatus(
             instance=self._instance,
@@ -378,7 +378,7 @@ class Supervisor:
             bottleneck=keeper.load.bottleneck,
             trouble=keeper.trouble,
             new_log=launcher.log.take_new(new_log_bytes),
-            answered=self._router.own.dispatcher.answered,
+            requests=traffic.answered + traffic.in_flight,
             shares_work=self._lease.shares_work and self._lease.link is not None,
             backlog_seconds=self._router.backlog_seconds,
         )

@@ -62,8 +62,8 @@ class ServerStatus(msgspec.Struct):
     """The last crash with its evidence, or why the server has failed for good."""
     new_log: bytes = b""
     """With `log_dir`, what no earlier status has carried."""
-    answered: int = 0
-    """The requests that this server has answered, for any executor."""
+    requests: int = 0
+    """Those that this server has answered or is working on, for any executor."""
     shares_work: bool = False
     backlog_seconds: float = 0.0
     """For how long in all its executor has had more requests than it had room for."""

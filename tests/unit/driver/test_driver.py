@@ -94,7 +94,7 @@ def test_a_server_whose_first_task_starts_late_is_not_called_idle(
     for second, server, rows in [(100, 0, 50), (110, 1, 0), (120, 1, rows_of_the_second), (200, 1, 0)]:
         monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=lambda second=second: second))
         counts.add({"rows": rows})
-        servers[server].answered += rows
+        servers[server].requests += rows
         watcher.update()
     assert ("1 of 2 servers were idle" in caplog.text) == is_called_idle
 
@@ -109,7 +109,7 @@ def test_the_progress_line_names_the_repartition_where_sharing_has_not_helped(
     monkeypatch.setattr(progress, "LOG_INTERVAL", 0)
     servers = [ServerStatus(f"{n}", f"{n}", "host", "ready", ServerInfo("m"), Counts(), [], 1, "") for n in range(40)]
     for number, server in enumerate(servers):
-        server.shares_work, server.answered = shares_work, 100 * (number < busy)
+        server.shares_work, server.requests = shares_work, 100 * (number < busy)
     servers[0].backlog_seconds = backlog_seconds
     with caplog.at_level(logging.INFO, "spark_llm"):
         progress.Progress(Counts({"rows": 5000}), lambda: servers).update()

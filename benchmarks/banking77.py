@@ -11,7 +11,7 @@ import httpx
 
 from benchmarks.harness import session, show
 from spark_llm import ServerManager
-from spark_llm.engine.server_probe import read_metrics
+from spark_llm.serving.vllm.server_probe import read_metrics
 from tests.support import CHAT_MODEL, answers, prompts
 
 

@@ -8,7 +8,7 @@ from statistics import median
 
 from benchmarks import contenders as run
 from benchmarks.harness import session, show, simulated_gpu
-from spark_llm.table.checkpoint.folder import new_name
+from spark_llm.checkpoint.folder import new_name
 from tests.support import numbered, simulated
 
 

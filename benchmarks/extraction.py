@@ -11,8 +11,8 @@ from benchmarks.harness import reset, session, show, simulated_gpu
 from benchmarks.quality import Scores
 from benchmarks.udf import peak_bytes
 from spark_llm import ServerManager, evaluate
-from spark_llm.engine.server_probe import read_metrics
-from spark_llm.rows.extraction.evidence import traced
+from spark_llm.operators.extract.evidence import traced
+from spark_llm.serving.vllm.server_probe import read_metrics
 from spark_llm.testing.gpu import SECONDS_A_PROMPT_TOKEN
 from tests.support import QUALITY_MODEL, control, prompts
 

@@ -11,7 +11,7 @@ import numpy as np
 import psutil
 
 from benchmarks import contenders
-from spark_llm.engine.server_probe import read_metrics
+from spark_llm.serving.vllm.server_probe import read_metrics
 from tests.support import control, simulated, spark_session
 
 RUNS = 3

@@ -15,9 +15,9 @@ from benchmarks.harness import session, show, simulated_gpu
 from benchmarks.udf import peak_bytes
 from spark_llm import Endpoint
 from spark_llm.cli.config import Config
-from spark_llm.cli.places import Place
-from spark_llm.cli.reading import Input
-from spark_llm.rows.template import Template
+from spark_llm.cli.files.places import Place
+from spark_llm.cli.files.reading import Input
+from spark_llm.requests.template import Template
 from tests.support import documents, numbered, simulated, simulated_endpoint, total
 
 

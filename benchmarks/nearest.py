@@ -15,7 +15,7 @@ from benchmarks.harness import cpu_seconds, python_workers, session, show
 from benchmarks.matching import SETS, DataSet
 from benchmarks.udf import peak_bytes
 from spark_llm import nearest
-from spark_llm.matching.letters import Weights
+from spark_llm.operators.matching.search.letters import Weights
 
 SIZES, K, SAMPLE = (10_000, 100_000), 20, 1000
 UNRELATED = 0.2

@@ -9,7 +9,7 @@ import psutil
 
 from benchmarks import contenders as run
 from benchmarks.harness import RUNS, show
-from spark_llm.checks.spark_conf import ClusterSettings
+from spark_llm.spark.settings import ClusterSettings
 from tests.support import control, numbered, pretend_gpus, simulated, spark_session
 
 # Few, slow sequences, so that the simulated GPUs are the limit and not this machine's cores.

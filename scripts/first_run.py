@@ -18,9 +18,8 @@ from pyspark.sql import SparkSession
 from pyspark.sql import functions as F
 
 import spark_llm
-from spark_llm.cluster import jobs
-from spark_llm.table import file_system
-from spark_llm.worker import tasks
+from spark_llm.serving.executor import tasks
+from spark_llm.spark import file_system, jobs
 
 ROUNDS = 6
 """How many times over the main job fills the servers."""

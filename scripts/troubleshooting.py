@@ -1,6 +1,6 @@
 """Prints docs/troubleshooting.md, from the rules of the diagnosis. A test checks that the page is current."""
 
-from spark_llm.engine.known_failures import RULES
+from spark_llm.serving.vllm.known_failures import RULES
 
 print("""\
 # Troubleshooting

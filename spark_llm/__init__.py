@@ -9,17 +9,17 @@ from spark_llm._version import __version__ as __version__
 from spark_llm.errors import ConfigError, InferenceError, ServerLostError, ServerStartError, SparkLLMError
 
 if TYPE_CHECKING:
-    from spark_llm.checks.report import CheckReport, Finding
+    from spark_llm.checkpoint.catalog import Checkpoint
     from spark_llm.endpoint import Endpoint
-    from spark_llm.engine.diagnosis import Diagnosis, diagnose
-    from spark_llm.evaluation.evaluate import evaluate
-    from spark_llm.evaluation.report import Evaluation
     from spark_llm.manager import Server, ServerManager
-    from spark_llm.operators.estimate import Estimate
-    from spark_llm.operators.nearest import nearest
-    from spark_llm.operators.udf import LLMFunction
+    from spark_llm.operators.estimate.estimate import Estimate
+    from spark_llm.operators.evaluate.evaluate import evaluate
+    from spark_llm.operators.evaluate.report import Evaluation
+    from spark_llm.operators.matching.nearest import nearest
+    from spark_llm.operators.udf.function import LLMFunction
+    from spark_llm.serving.driver.checks.report import CheckReport, Finding
+    from spark_llm.serving.vllm.diagnosis import Diagnosis, diagnose
     from spark_llm.stats import Stats
-    from spark_llm.table.checkpoint.catalog import Checkpoint
 
 __all__ = [
     "CheckReport",
@@ -45,20 +45,20 @@ __all__ = [
 
 # Loaded on first use: supervisors and the command line import this package and need little of it.
 _HOMES = {
-    "CheckReport": "checks.report",
-    "Checkpoint": "table.checkpoint.catalog",
-    "Diagnosis": "engine.diagnosis",
+    "CheckReport": "serving.driver.checks.report",
+    "Checkpoint": "checkpoint.catalog",
+    "Diagnosis": "serving.vllm.diagnosis",
     "Endpoint": "endpoint",
-    "Estimate": "operators.estimate",
-    "Evaluation": "evaluation.report",
-    "Finding": "checks.report",
-    "LLMFunction": "operators.udf",
+    "Estimate": "operators.estimate.estimate",
+    "Evaluation": "operators.evaluate.report",
+    "Finding": "serving.driver.checks.report",
+    "LLMFunction": "operators.udf.function",
     "Server": "manager",
     "ServerManager": "manager",
     "Stats": "stats",
-    "diagnose": "engine.diagnosis",
-    "evaluate": "evaluation.evaluate",
-    "nearest": "operators.nearest",
+    "diagnose": "serving.vllm.diagnosis",
+    "evaluate": "operators.evaluate.evaluate",
+    "nearest": "operators.matching.nearest",
 }
 
 

@@ -8,13 +8,13 @@ from dataclasses import asdict
 from types import TracebackType
 from urllib.parse import parse_qsl, urlsplit
 
-from spark_llm.driver.backends import EndpointBackend
 from spark_llm.errors import ConfigError
+from spark_llm.serving.connectors import EndpointConnector
+from spark_llm.serving.driver.backends import EndpointBackend
 from spark_llm.transport.keys import AddressWithKeySource, KeySource, checked_key
 from spark_llm.transport.messages import Address
 from spark_llm.transport.routes import OPENAI_ROUTES
 from spark_llm.verbs import Verbs
-from spark_llm.worker.connectors import EndpointConnector
 
 _CONCURRENCY_A_URL = 384
 _VERSION = re.compile(r"/v\d+((alpha|beta)\d*|(\.\d+)*)(/|$)")

@@ -11,20 +11,20 @@ from dataclasses import dataclass, field, replace
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
-from spark_llm.checks.conf_checks import check_conf
-from spark_llm.checks.report import CheckReport
-from spark_llm.checks.spark_conf import ClusterSettings
-from spark_llm.cluster import spark_internals
-from spark_llm.cluster.executors import read_settings
-from spark_llm.control import listener
 from spark_llm.display import counted, duration, html_table
-from spark_llm.driver.backends import ManagedBackend
-from spark_llm.driver.fleet import Fleet
-from spark_llm.driver.preflight import CHECK_NAMES, preflight
 from spark_llm.errors import ConfigError, ServerStartError, SparkLLMError, check_seconds, did_you_mean, first_line
-from spark_llm.host.spec import SECRET_NAME, Lease, ServerSpec
 from spark_llm.log import logger
-from spark_llm.rows.options import OPTIONS
+from spark_llm.requests.options import OPTIONS
+from spark_llm.serving.driver.backends import ManagedBackend
+from spark_llm.serving.driver.checks.conf_checks import check_conf
+from spark_llm.serving.driver.checks.report import CheckReport
+from spark_llm.serving.driver.control import listener
+from spark_llm.serving.driver.fleet import Fleet
+from spark_llm.serving.driver.preflight import CHECK_NAMES, preflight
+from spark_llm.serving.spec import SECRET_NAME, Lease, ServerSpec
+from spark_llm.spark import spark_internals
+from spark_llm.spark.executors import read_settings
+from spark_llm.spark.settings import ClusterSettings
 from spark_llm.transport.driver_link import Instructions, ServerStatus
 from spark_llm.verbs import Verbs
 

@@ -16,13 +16,13 @@ if TYPE_CHECKING:
     from pyspark.sql import Column, DataFrame
     from typing_extensions import Unpack
 
-    from spark_llm.driver.backends import Backend
-    from spark_llm.operators.compared import Paired
-    from spark_llm.operators.estimate import Estimate
-    from spark_llm.operators.summarize import Columns
-    from spark_llm.operators.task import Task
-    from spark_llm.operators.udf import LLMFunction
-    from spark_llm.rows.options import BatchOptions, CommonOptions, EmbedOptions, TextOptions
+    from spark_llm.execution.task import Task
+    from spark_llm.operators.estimate.estimate import Estimate
+    from spark_llm.operators.matching.compared import Paired
+    from spark_llm.operators.summarize.task import Columns
+    from spark_llm.operators.udf.function import LLMFunction
+    from spark_llm.requests.options import BatchOptions, CommonOptions, EmbedOptions, TextOptions
+    from spark_llm.serving.driver.backends import Backend
 
 Location = str | os.PathLike[str] | None
 Self = TypeVar("Self", bound="Verbs")
@@ -41,7 +41,7 @@ class Verbs:
 
             df.withColumn("answer", llm.udf("Summarise: {review}", max_tokens=64)())
         """
-        from spark_llm.operators.udf import udf
+        from spark_llm.operators.udf.function import udf
 
         return udf(self._backend, template, options)
 
@@ -50,7 +50,7 @@ class Verbs:
 
         Example: `df.withColumn("vector", llm.embed_udf()("text"))`
         """
-        from spark_llm.operators.udf import embed_udf
+        from spark_llm.operators.udf.function import embed_udf
 
         return embed_udf(self._backend, options)
 
@@ -59,7 +59,7 @@ class Verbs:
 
         Example: `df.withColumn("score", llm.score_udf()("query", "document"))`
         """
-        from spark_llm.operators.udf import score_udf
+        from spark_llm.operators.udf.function import score_udf
 
         return score_udf(self._backend, options)
 
@@ -152,7 +152,7 @@ class Verbs:
 
             llm.extract(df, "{invoice}", "vendor string COMMENT 'who issued it', total double", evidence=True)
         """
-        from spark_llm.operators.extract import Extract
+        from spark_llm.operators.extract.task import Extract
 
         task = Extract(
             template=template,
@@ -191,7 +191,7 @@ class Verbs:
 
             llm.classify(df, "{ticket}", {"billing": "charges and refunds", "bug": "it is broken"}, agreement=0.95)
         """
-        from spark_llm.operators.classify import Classify
+        from spark_llm.operators.labels.classify import Classify
 
         task = Classify(
             template=template,
@@ -232,7 +232,7 @@ class Verbs:
 
             llm.filter(df, "{review}\\n\\nDoes this review mention a safety risk?", recall=0.95, precision=0.9)
         """
-        from spark_llm.operators.filter import Filter
+        from spark_llm.operators.labels.filter import Filter
 
         task = Filter(
             template=question,
@@ -275,7 +275,7 @@ class Verbs:
 
             llm.join(shop_a, shop_b, "A: {left.title}\\nB: {right.name}\\nAre A and B the same product?", recall=0.95)
         """
-        from spark_llm.operators.join import Join
+        from spark_llm.operators.matching.join import Join
 
         task = Join(
             right=right,
@@ -318,7 +318,7 @@ class Verbs:
             same = "A: {left.title}\\nB: {right.title}\\nAre A and B the same product?"
             llm.deduplicate(products, same, recall=0.95).dropDuplicates(["group"])
         """
-        from spark_llm.operators.deduplicate import Deduplicate
+        from spark_llm.operators.matching.deduplicate import Deduplicate
 
         task = Deduplicate(
             template=question,
@@ -356,7 +356,7 @@ class Verbs:
 
             llm.summarize(df, "{review}", "List the main complaints.", by="product")
         """
-        from spark_llm.operators.summarize import Summarize
+        from spark_llm.operators.summarize.task import Summarize
 
         task = Summarize(
             template=template,
@@ -384,7 +384,7 @@ class Verbs:
 
             llm.batch(spark.read.text("requests.jsonl"))
         """
-        from spark_llm.operators.batch import Batch
+        from spark_llm.operators.batch.task import Batch
 
         task = Batch(options=options)
         return self._run(task, df, checkpoint, interval=checkpoint_interval, max_requests=max_requests)
@@ -405,7 +405,7 @@ class Verbs:
 
             print(llm.estimate(df, "{ticket}", verb="classify", labels=["billing", "bug"], checkpoint=path))
         """
-        from spark_llm.operators.estimate import estimate
+        from spark_llm.operators.estimate.estimate import estimate
 
         return estimate(self._backend, df, template, verb, checkpoint, arguments)
 
@@ -442,7 +442,7 @@ class Verbs:
     def _run(
         self, task: Task, df: DataFrame, checkpoint: Location, *, interval: float, max_requests: int | None
     ) -> DataFrame:
-        from spark_llm.operators.task import call_settings
+        from spark_llm.execution.task import call_settings
 
         return task.call(self._backend, df, call_settings(checkpoint, interval, max_requests)).judged()
 

@@ -131,7 +131,7 @@ def is_alive(process):
 def family(server):
     """A server's reaper, supervisor, engine and the engine's children."""
     reaper = psutil.Process(server.pid).parent().parent()
-    assert "spark_llm.supervisor.reaper" in reaper.cmdline()
+    assert "spark_llm.serving.executor.supervisor.reaper" in reaper.cmdline()
     return [reaper, *reaper.children(recursive=True)]
 
 

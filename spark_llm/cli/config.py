@@ -13,10 +13,10 @@ from typing import Any
 
 import msgspec
 
-from spark_llm.cli.label_files import read_labels
+from spark_llm.cli.files.label_files import read_labels
+from spark_llm.cli.files.text_files import read_text
 from spark_llm.errors import ConfigError, did_you_mean
-from spark_llm.rows.options import OPTIONS, Flag
-from spark_llm.text_files import read_text
+from spark_llm.requests.options import OPTIONS, Flag
 
 if sys.version_info >= (3, 11):
     import tomllib

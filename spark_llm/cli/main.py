@@ -16,7 +16,7 @@ from spark_llm._version import __version__
 from spark_llm.cli.config import FLAGS, PLURALS, SERVER_FLAGS, Config
 from spark_llm.cli.messages import logging_with_flags, with_flags
 from spark_llm.errors import SparkLLMError, first_line
-from spark_llm.rows.options import Flag
+from spark_llm.requests.options import Flag
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -104,7 +104,7 @@ def doctor(
 @app.command()
 def diagnose(file: Annotated[Path, typer.Argument(help="A vLLM log, or - for standard input.")]) -> None:
     """Say why a server failed, from its log."""
-    from spark_llm.engine.diagnosis import diagnose as find_cause
+    from spark_llm.serving.vllm.diagnosis import diagnose as find_cause
 
     print(find_cause(Path("/dev/stdin") if str(file) == "-" else file) or "No failure was found in this log.")
 

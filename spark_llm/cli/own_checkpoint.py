@@ -10,13 +10,13 @@ from contextlib import contextmanager, suppress
 
 from pyspark.sql import SparkSession
 
-from spark_llm.cli.places import Place
-from spark_llm.cluster.executors import read_layout, read_settings
-from spark_llm.driver.backends import Backend, EndpointBackend
+from spark_llm.checkpoint.folder import OF_A_COMMAND, Folder
+from spark_llm.cli.files.places import Place
 from spark_llm.errors import SparkLLMError, first_line
 from spark_llm.log import logger
-from spark_llm.table import file_system
-from spark_llm.table.checkpoint.folder import OF_A_COMMAND, Folder
+from spark_llm.serving.driver.backends import Backend, EndpointBackend
+from spark_llm.spark import file_system
+from spark_llm.spark.executors import read_layout, read_settings
 
 
 @contextmanager

@@ -9,15 +9,15 @@ from typing import Any
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
-from spark_llm.cli import reading
 from spark_llm.cli.config import Config
-from spark_llm.cli.places import FORMATS, Place, suffix_of
-from spark_llm.cli.record_files import AS_TYPED, POSITION
-from spark_llm.operators.compared import SIDES
-from spark_llm.operators.join import Join
-from spark_llm.operators.matching import Matching
-from spark_llm.rows.template import Template
-from spark_llm.table.inputs import named
+from spark_llm.cli.files import reading
+from spark_llm.cli.files.places import FORMATS, Place, suffix_of
+from spark_llm.cli.files.record_files import AS_TYPED, POSITION
+from spark_llm.operators.matching.compared import SIDES
+from spark_llm.operators.matching.join import Join
+from spark_llm.operators.matching.task import Matching
+from spark_llm.requests.frames.inputs import named
+from spark_llm.requests.template import Template
 
 
 def of_side(task: Matching, side: str) -> Template:

@@ -10,34 +10,36 @@ from typing import Any
 from pyspark.sql import DataFrame, types
 from pyspark.sql import functions as F
 
-from spark_llm.cli import batch, output_checks, pairs, reading
+from spark_llm.checkpoint import placement
+from spark_llm.checkpoint.folder import Folder
+from spark_llm.cli import batch, pairs
 from spark_llm.cli.config import FLAGS, Config
-from spark_llm.cli.csv_records import loosely
+from spark_llm.cli.files import output_checks, reading
+from spark_llm.cli.files.csv_records import loosely
+from spark_llm.cli.files.places import Place
+from spark_llm.cli.files.record_files import AS_TYPED, POSITION
+from spark_llm.cli.files.writing import Output
 from spark_llm.cli.messages import with_flags
 from spark_llm.cli.own_checkpoint import own_checkpoint
-from spark_llm.cli.places import Place
-from spark_llm.cli.record_files import AS_TYPED, POSITION
 from spark_llm.cli.session import llm_for, open_session
-from spark_llm.cli.writing import Output
 from spark_llm.display import counted
-from spark_llm.driver.backends import Defaults
-from spark_llm.engine.markers import Markers
-from spark_llm.engine.thinking import Thinking
 from spark_llm.errors import ConfigError, InferenceError, RowError
+from spark_llm.execution import plan
+from spark_llm.execution.outcome import Result
+from spark_llm.execution.runner import CallSettings
+from spark_llm.execution.task import Task, call_settings
 from spark_llm.log import logger
-from spark_llm.operators.join import Join
-from spark_llm.operators.labelling import Labelling
-from spark_llm.operators.matching import Matching
-from spark_llm.operators.summarize import Summarize
-from spark_llm.operators.task import Task, call_settings
-from spark_llm.rows.recipe import Recipe
-from spark_llm.rows.template import Template
-from spark_llm.table import inputs, plan
-from spark_llm.table.checkpoint import placement
-from spark_llm.table.checkpoint.folder import Folder
-from spark_llm.table.columns import IDENTITY, column_type
-from spark_llm.table.outcome import Result
-from spark_llm.table.runner import CallSettings
+from spark_llm.operators.labels.labelling import Labelling
+from spark_llm.operators.matching.join import Join
+from spark_llm.operators.matching.task import Matching
+from spark_llm.operators.summarize.task import Summarize
+from spark_llm.requests.frames import inputs
+from spark_llm.requests.frames.columns import IDENTITY, column_type
+from spark_llm.requests.recipe import Recipe
+from spark_llm.requests.template import Template
+from spark_llm.serving.driver.backends import Defaults
+from spark_llm.serving.vllm.markers import Markers
+from spark_llm.serving.vllm.thinking import Thinking
 
 _PROMPTS_SHOWN = 3
 _CHARACTERS_SHOWN = 2000

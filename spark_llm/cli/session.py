@@ -14,11 +14,11 @@ from contextlib import contextmanager
 from pyspark.sql import SparkSession
 
 from spark_llm.cli.config import Config
-from spark_llm.cli.places import Place
-from spark_llm.cluster.spark_internals import is_connect, use_python_of_conf
+from spark_llm.cli.files.places import Place
 from spark_llm.endpoint import Endpoint
 from spark_llm.errors import ConfigError
 from spark_llm.manager import ServerManager
+from spark_llm.spark.spark_internals import is_connect, use_python_of_conf
 from spark_llm.verbs import Verbs
 
 

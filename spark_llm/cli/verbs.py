@@ -7,9 +7,9 @@ from dataclasses import fields
 
 from spark_llm.cli.config import FLAGS, SERVER_FLAGS, Config
 from spark_llm.errors import ConfigError
+from spark_llm.execution.task import Task
 from spark_llm.operators.catalog import TASKS
-from spark_llm.operators.task import Task
-from spark_llm.rows.options import Flag
+from spark_llm.requests.options import Flag
 
 _OF_EVERY_VERB = (
     *("input", "output", *SERVER_FLAGS, "endpoint", "max_concurrency", "weights"),

@@ -6,16 +6,11 @@ from dataclasses import dataclass
 
 from pyspark.sql import DataFrame
 
-from spark_llm.driver.backends import Defaults
-from spark_llm.operators.task import (
-    Task,
-    check_new_column,
-    output_argument,
-    template_argument,
-)
-from spark_llm.operators.text_recipes import check_together, parse_template, text_recipe
-from spark_llm.rows.options import TextOptions, names_of
-from spark_llm.rows.recipe import Recipe
+from spark_llm.execution.task import Task, check_new_column, output_argument, template_argument
+from spark_llm.requests.options import TextOptions, names_of
+from spark_llm.requests.recipe import Recipe
+from spark_llm.requests.text_recipes import check_together, parse_template, text_recipe
+from spark_llm.serving.driver.backends import Defaults
 
 
 @dataclass(frozen=True, kw_only=True)

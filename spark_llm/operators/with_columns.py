@@ -7,14 +7,12 @@ from dataclasses import dataclass
 
 from pyspark.sql import DataFrame
 
-from spark_llm.driver.backends import Defaults
 from spark_llm.errors import ConfigError
-from spark_llm.operators.task import (
-    Task,
-)
-from spark_llm.operators.udf import LLMFunction
-from spark_llm.rows.recipe import Recipe
-from spark_llm.worker.connectors import Connector
+from spark_llm.execution.task import Task
+from spark_llm.operators.udf.function import LLMFunction
+from spark_llm.requests.recipe import Recipe
+from spark_llm.serving.connectors import Connector
+from spark_llm.serving.driver.backends import Defaults
 
 _EXAMPLE = "{'summary': llm.udf('{doc}\\nSummarise.')}"
 

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import uvloop
 
-from spark_llm.engine.versions import NEWEST
+from spark_llm.serving.vllm.versions import NEWEST
 from spark_llm.testing import group
 from spark_llm.testing.server import Server
 

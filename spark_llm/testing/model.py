@@ -10,7 +10,7 @@ import re
 import zlib
 from typing import Any
 
-from spark_llm.engine.grammar import TIME_PATTERNS
+from spark_llm.schema.grammar import TIME_PATTERNS
 
 _DIRECTIVE = re.compile(r"\[sim:(\w+)(?:=([^\]]*))?\]")
 _SAYING = re.compile(r"\[sim:say\](.*)", re.S)

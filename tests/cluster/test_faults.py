@@ -9,13 +9,13 @@ from pyspark import StorageLevel
 from pyspark.sql import functions as F
 
 from spark_llm import Endpoint, ServerLostError, SparkLLMError
-from spark_llm.cascade.loop import find_rule
-from spark_llm.host.executor import find_executor
-from spark_llm.host.spec import ServerSpec
-from spark_llm.operators import labelling
-from spark_llm.table import executor_copies
-from spark_llm.table.sending import Sending
-from spark_llm.table.store import Store
+from spark_llm.checkpoint.executor_store import Store
+from spark_llm.execution.sending import Sending
+from spark_llm.operators.labels import labelling
+from spark_llm.operators.labels.cascade.loop import find_rule
+from spark_llm.serving.executor.host.executor import find_executor
+from spark_llm.serving.spec import ServerSpec
+from spark_llm.spark import executor_copies
 from tests.support import (
     answers,
     control,

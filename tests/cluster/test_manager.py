@@ -13,8 +13,8 @@ from pyspark.errors import PythonException
 from pyspark.sql.functions import col
 
 from spark_llm import ConfigError, ServerManager, ServerStartError, testing
-from spark_llm.control import listener
-from spark_llm.driver.fleet import Fleet
+from spark_llm.serving.driver.control import listener
+from spark_llm.serving.driver.fleet import Fleet
 from spark_llm.transport.driver_link import DriverLink
 from tests.support import (
     answers,

@@ -3,7 +3,7 @@
 import psutil
 import pytest
 
-from spark_llm.checks.spark_conf import ClusterSettings
+from spark_llm.spark.settings import ClusterSettings
 from tests.cluster.test_faults import SLOW, SMALL, no_task_fails
 from tests.support import (
     answers,

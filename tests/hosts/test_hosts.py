@@ -113,7 +113,7 @@ DRIVER = """
 import pytest
 from spark_llm import ConfigError
 from spark_llm.cli import output_checks
-from spark_llm.cli.places import Place
+from spark_llm.cli.files.places import Place
 
 os.environ["SPARK_LOCAL_IP"] = "10.77.0.1"
 conf = {{"spark.driver.host": "master", "spark.cores.max": "8", "spark.executor.cores": "2"}}

@@ -16,10 +16,10 @@ CAPPED = """
 import resource, sys, psutil
 from spark_llm import ConfigError
 from spark_llm.cli.config import Config
-from spark_llm.cli.places import Place
-from spark_llm.cli.reading import Input
-from spark_llm.rows.template import Template
-from spark_llm.table.schemas.conversion import output_schema, types
+from spark_llm.cli.files.places import Place
+from spark_llm.cli.files.reading import Input
+from spark_llm.requests.template import Template
+from spark_llm.schema.conversion import output_schema, types
 import jsonschema, pydantic
 resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + (512 << 20),) * 2)
 resource.setrlimit(resource.RLIMIT_CPU, (int(sum(psutil.Process().cpu_times()[:2])) + 10,) * 2)

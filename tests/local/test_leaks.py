@@ -6,7 +6,7 @@ import logging
 import pytest
 
 from spark_llm import Endpoint, InferenceError
-from tests.local.test_batch import line
+from tests.local.operators.test_batch import line
 from tests.support import mock_server, of, prompts
 
 ROW = 'Dr "Müller"\nhas the secret'

@@ -11,20 +11,20 @@ from pathlib import Path
 
 import pytest
 
-from spark_llm.checks import host_checks
-from spark_llm.checks.spark_conf import ClusterSettings
-from spark_llm.engine.launch import Place, plan_launch
-from spark_llm.engine.versions import NEWEST
-from spark_llm.host.facts import probe_engine
-from spark_llm.host.spec import ServerSpec
-from spark_llm.rows.pooling import ScoreRecipe, VectorRecipe
+from spark_llm.requests.pooling import ScoreRecipe, VectorRecipe
+from spark_llm.serving.connectors import EndpointConnector
+from spark_llm.serving.driver.checks import host_checks
+from spark_llm.serving.executor.host.facts import probe_engine
+from spark_llm.serving.spec import ServerSpec
+from spark_llm.serving.vllm.launch import Place, plan_launch
+from spark_llm.serving.vllm.versions import NEWEST
+from spark_llm.spark.settings import ClusterSettings
 from spark_llm.transport.http import Connection
 from spark_llm.transport.messages import Address
-from spark_llm.worker.connectors import EndpointConnector
 from tests.support import ROOT, simulated_endpoint
 from tests.unit.answering import recipe_for
-from tests.unit.engine.test_launch import GPT_OSS, H100, QWEN_3, R1
 from tests.unit.facts import A100, GIB, T4, gpus, host
+from tests.unit.serving.vllm.test_launch import GPT_OSS, H100, QWEN_3, R1
 
 PYTHON = os.environ["SPARK_LLM_VLLM_PYTHON"]
 MISSPELT = ["m", "--max-model-length", "9"], {"prompt": "a", "temprature": 0}

@@ -220,14 +220,14 @@ def test_a_worker_that_renumbers_its_tasks_gpus_as_databricks_does(tmp_path):
             return {"gpu": ResourceInformation("gpu", [str(index) for index in range(len(addresses))])}
 
         TaskContext.resources = resources
-        import spark_llm.host.executor
-        spark_llm.host.executor._read_resources = lambda path: []
+        import spark_llm.serving.executor.host.executor
+        spark_llm.serving.executor.host.executor._read_resources = lambda path: []
         daemon.manager()
         """)
     )
     succeeds(
         f"""
-        from spark_llm.checks.spark_conf import ClusterSettings
+        from spark_llm.spark.settings import ClusterSettings
         ClusterSettings.allows_profiles = False
         conf = {{**pretend_gpus({str(tmp_path)!r}), "spark.task.resource.gpu.amount": "1"}}
         conf.update({{"spark.python.daemon.module": "renumbering", "spark.executorEnv.PYTHONPATH": {str(tmp_path)!r}}})

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from spark_llm import ServerManager
-from spark_llm.engine import server_probe
+from spark_llm.serving.vllm import server_probe
 from spark_llm.transport.messages import Address
 from tests.support import (
     CHAT_MODEL,

@@ -1,13 +1,13 @@
 """Rows through a recipe to a server, without Spark."""
 
-from spark_llm.driver.backends import Defaults
-from spark_llm.engine.thinking import Thinking
-from spark_llm.operators.text_recipes import check_together, parse_template, text_recipe
-from spark_llm.rows.answering import Answering
-from spark_llm.rows.options import TextOptions, checked, names_of
-from spark_llm.table.worker.partition import answer_batches
+from spark_llm.execution.partition import answer_batches
+from spark_llm.requests.answering import Answering
+from spark_llm.requests.options import TextOptions, checked, names_of
+from spark_llm.requests.text_recipes import check_together, parse_template, text_recipe
+from spark_llm.serving.connectors import EndpointConnector
+from spark_llm.serving.driver.backends import Defaults
+from spark_llm.serving.vllm.thinking import Thinking
 from spark_llm.transport.messages import Address
-from spark_llm.worker.connectors import EndpointConnector
 
 
 def recipe_for(template=None, thinking_model=Thinking.UNKNOWN, **options):

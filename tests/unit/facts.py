@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from spark_llm.host.facts import EngineFacts, HostFacts, ModelFacts
-from spark_llm.host.gpus import Gpu
+from spark_llm.serving.executor.host.facts import EngineFacts, HostFacts, ModelFacts
+from spark_llm.serving.executor.host.gpus import Gpu
 
 GIB = 1 << 30
 A100 = Gpu("0", "GPU-aaaa", "NVIDIA A100-SXM4-80GB", int(79.25 * GIB), int(78.8 * GIB), 8.0)

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from spark_llm import ConfigError, Endpoint
-from spark_llm.operators.compared import check_packages
+from spark_llm.operators.matching.compared import check_packages
 
 HUGE = "x" * 8_500_000
 

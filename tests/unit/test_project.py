@@ -10,13 +10,13 @@ import sys
 import pytest
 
 import spark_llm
-from spark_llm.checks.conf_checks import check_conf
-from spark_llm.checks.host_checks import check_hosts
-from spark_llm.checks.spark_conf import ClusterSettings
-from spark_llm.driver.preflight import CHECK_NAMES
-from spark_llm.engine.versions import NEWEST
-from spark_llm.host.spec import ServerSpec
-from spark_llm.rows.options import Options
+from spark_llm.requests.options import Options
+from spark_llm.serving.driver.checks.conf_checks import check_conf
+from spark_llm.serving.driver.checks.host_checks import check_hosts
+from spark_llm.serving.driver.preflight import CHECK_NAMES
+from spark_llm.serving.spec import ServerSpec
+from spark_llm.serving.vllm.versions import NEWEST
+from spark_llm.spark.settings import ClusterSettings
 from tests.support import ROOT
 from tests.unit.facts import gpus, host
 
@@ -49,7 +49,10 @@ def test_the_public_names():
     [
         ("import spark_llm", "pyspark pandas aiohttp httpx openai"),
         ("from spark_llm import ServerManager, Endpoint", "pyspark pandas openai vllm torch"),
-        ("import spark_llm.supervisor.daemon, spark_llm.rows.text.generation", "pyspark pandas vllm torch"),
+        (
+            "import spark_llm.serving.executor.supervisor.daemon, spark_llm.requests.text.generation",
+            "pyspark pandas vllm torch",
+        ),
     ],
 )
 def test_imports_stay_light(statement, unwanted):

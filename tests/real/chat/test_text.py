@@ -13,13 +13,13 @@ import pytest
 from pyspark.sql.functions import col
 
 from spark_llm import ConfigError, Endpoint, InferenceError
-from spark_llm.engine import versions
-from spark_llm.engine.chat_frame import Frame
 from spark_llm.errors import unwrapping
-from spark_llm.supervisor import request_kinds
-from spark_llm.table.session_settings import tuned
+from spark_llm.serving import request_kinds
+from spark_llm.serving.connectors import EndpointConnector
+from spark_llm.serving.vllm import versions
+from spark_llm.serving.vllm.chat_frame import Frame
+from spark_llm.spark.session_settings import tuned
 from spark_llm.transport.messages import Address
-from spark_llm.worker.connectors import EndpointConnector
 from tests.real.chat.conftest import CONTEXT, KEY
 from tests.support import answers, prompts, simulated_endpoint
 from tests.unit.answering import answered, recipe_for

@@ -10,11 +10,11 @@ import pyarrow as pa
 import pytest
 
 from spark_llm import ConfigError
-from spark_llm.cli import json_records, output_checks, reading, record_files
 from spark_llm.cli.config import Config
-from spark_llm.cli.label_files import read_labels
-from spark_llm.cli.places import Place
-from spark_llm.rows.template import Template
+from spark_llm.cli.files import json_records, output_checks, reading, record_files
+from spark_llm.cli.files.label_files import read_labels
+from spark_llm.cli.files.places import Place
+from spark_llm.requests.template import Template
 
 CLEAN = 'id,review\n007,"Café; ""good"",\nreally"\n8,\n'
 RECORDS = [{"id": "007", "review": 'Café; "good",\nreally'}, {"id": "8", "review": None}]

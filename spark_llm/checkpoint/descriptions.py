@@ -1,0 +1,156 @@
+"""What a checkpoint records of each task: its model, template and options, and its last use. Never a row or a key."""
+
+from __future__ import annotations
+
+import difflib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import Any
+
+from pyspark.sql import DataFrame
+from pyspark.sql import functions as F
+
+from spark_llm.checkpoint.folder import Folder, new_name
+from spark_llm.display import counted
+from spark_llm.errors import ConfigError
+from spark_llm.requests.conditions import digest
+from spark_llm.requests.frames.columns import ddl
+from spark_llm.requests.options import OPTIONS
+from spark_llm.requests.recipe import Recipe
+from spark_llm.schema.conversion import spark_type
+from spark_llm.serving.driver.backends import Deployment
+from spark_llm.serving.spec import SECRET_NAME
+from spark_llm.serving.vllm.identity import options_that_count
+from spark_llm.spark.file_system import files_under
+from spark_llm.transport.messages import SIMULATED
+
+COLUMNS = dict.fromkeys(("verb", "model", "commit", "template", "options", "engine_args"), "string")
+OLDER_TASKS = "older_tasks"
+"""One more column: the tasks of older formats that hold this one's answers under another name."""
+_TASKS_COMPARED = 20
+_ALIKE = 0.7
+_SHOWN_AROUND = 25
+_NAMED = "named"
+
+
+@dataclass(frozen=True, order=True)
+class Use:
+    """One call's record in a task's folder. What the next call must know of it is in its name."""
+
+    time: str
+    variant: str
+    source: str
+    """A hash of an Endpoint's URLs, where nothing else tells its weights from others."""
+
+    @classmethod
+    def new(cls, recipe: Recipe, deployment: Deployment) -> Use:
+        info, urls = deployment.info, deployment.unverified_urls
+        adapter = dict(info.adapters).get(recipe.options.get("adapter") or "")
+        variant = SIMULATED if info.is_simulated else digest([info.variant, adapter])
+        return cls(new_name(), variant, digest(urls) if urls else _NAMED)
+
+    @classmethod
+    def all_of(cls, folder: Folder, task: str) -> list[Use]:
+        names = (name.partition("-use-") for name in folder.in_task(task))
+        return sorted(cls(time, *rest.split("-")) for time, is_use, rest in names if is_use and rest.count("-") == 1)
+
+    def __str__(self) -> str:
+        return f"{self.time}-use-{self.variant}-{self.source}"
+
+
+def described(recipe: Recipe, deployment: Deployment, about: Mapping[str, Any]) -> dict[str, str | None]:
+    """`about` has the verb, and may have a template and options that stand for the recipe's."""
+    options = {name: value for name, value in recipe.options.items() if OPTIONS[name].in_key or name == "temperature"}
+    options.update(dict.fromkeys(recipe.per_row, "a column"), **about.get("options", {}))
+    if examples := options.get("examples"):  # they are rows
+        options["examples"] = f"{counted(len(examples), 'example')}, {digest(examples)}"  # type: ignore[arg-type]
+    if "extra_body" in options:
+        options["extra_body"] = _without_texts(options["extra_body"])
+    if recipe.schema:
+        options["schema"] = f"{spark_type(recipe.result).simpleString()}, {digest(recipe.schema.fingerprint)}"
+    if recipe.image_columns:
+        options["images"] = counted(recipe.image_columns, "column")
+    engine_args = options_that_count(deployment.engine_args)
+    engine_args = {name: digest(value) if SECRET_NAME.search(name) else value for name, value in engine_args.items()}
+    return {
+        "verb": about["verb"],
+        "model": deployment.info.model,
+        "commit": deployment.info.commit,
+        "template": about.get("template") or (recipe.template and str(recipe.template)),
+        "options": json.dumps(options, sort_keys=True, default=str, ensure_ascii=False),
+        "engine_args": json.dumps(engine_args, sort_keys=True, default=str, ensure_ascii=False),
+    }
+
+
+def _without_texts(value: Any) -> Any:
+    """A text in `extra_body` may be a key."""
+    if isinstance(value, Mapping):
+        return {name: _without_texts(item) for name, item in value.items()}
+    return value if value is None or isinstance(value, int | float) else digest(value)
+
+
+def record(folder: Folder, task: str, use: Use, description: Mapping[str, str | None], tasks: int) -> None:
+    """Several Spark tasks write it, which proves that the task's folder can be written and that the nodes share it."""
+    values = [F.lit(value).cast("string").alias(name) for name, value in description.items()]
+    place = f"{folder.of_task(task)}/{use}"
+    folder.write(folder.spark.range(tasks, numPartitions=tasks).select(*values), place)
+    # On a disk of each node's own, Spark reports success all the same.
+    if len(files_under(folder.spark, folder.path_of(place)) or ()) != tasks:
+        raise ConfigError(
+            f"checkpoint={folder.path} is not one folder for the whole cluster: the driver cannot see what executors "
+            "wrote there. Use shared storage, such as s3a://, hdfs:// or a mount that every node has."
+        )
+
+
+def latest_uses(folder: Folder) -> dict[str, Use]:
+    return {task: uses[-1] for task in folder.tasks() if (uses := Use.all_of(folder, task))}
+
+
+def read(folder: Folder, uses: Mapping[str, Use]) -> DataFrame:
+    """The `task` and the COLUMNS of these uses. There may be a row for each Spark task that wrote one."""
+    found = folder.read([f"{folder.of_task(task)}/{use}" for task, use in uses.items()], ddl(COLUMNS))
+    return found.selectExpr("split_part(file, '/', -3) as task", *COLUMNS)
+
+
+def older_tasks(folder: Folder, task: str) -> set[str]:
+    places = [f"{folder.of_task(task)}/{use}" for use in Use.all_of(folder, task)]
+    rows = folder.read(places, f"{OLDER_TASKS} string").collect() if places else []
+    return {name for row in rows for name in (row[OLDER_TASKS] or "").split()}
+
+
+def how_it_differs(folder: Folder, new: Mapping[str, str | None], others: Sequence[str]) -> str | None:
+    """From the likest of the recent tasks, leaving out `others`. None if none is like it."""
+    uses = {task: use for task, use in latest_uses(folder).items() if task not in others}
+    recent = dict(sorted(uses.items(), key=lambda item: item[1])[-_TASKS_COMPARED:])
+    olds = [row.asDict() for row in read(folder, recent).collect()] if recent else []
+    if not (alike := [old for old in olds if _likeness(old["template"], new["template"]) >= _ALIKE]):
+        return None
+    old = min(alike, key=lambda old: (len(_differences(old, new)), -_likeness(old["template"], new["template"])))
+    differences = _differences(old, new) or ["a file that the model or an engine option reads"]
+    return f"the task {old['task']}, last used on {recent[old['task']].time[:8]}, in {'; and in '.join(differences)}"
+
+
+def _likeness(old: str | None, new: str | None) -> float:
+    return difflib.SequenceMatcher(None, (old or "")[:2000], (new or "")[:2000], autojunk=False).ratio()
+
+
+def _differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    def flat(one: Mapping[str, Any]) -> dict[str, Any]:
+        plain = {f"the {name}": one[name] for name in ("model", "commit", "template")}
+        return {**plain, **json.loads(one["options"]), **json.loads(one["engine_args"])}
+
+    before, now = flat(old), flat(new)
+    pairs = {name: (before.get(name), now.get(name)) for name in {**before, **now}}
+    changed = {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
+    return [f"{name}: {_near_change(a, b)} there, {_near_change(b, a)} here" for name, (a, b) in changed.items()]
+
+
+def _near_change(value: Any, other: Any) -> str:
+    if not (isinstance(value, str) and isinstance(other, str)):
+        return "unset" if value is None else repr(value)[: 4 * _SHOWN_AROUND]
+    same = next((at for at, pair in enumerate(zip_longest(value, other)) if pair[0] != pair[1]), 0)
+    start = max(0, same - _SHOWN_AROUND)
+    end = start + 3 * _SHOWN_AROUND
+    return f"{'...' if start else ''}{value[start:end]!r}{'...' if value[end:] else ''}"

@@ -1,0 +1,74 @@
+"""Where a call's answers and its result are held: on the executors' disks, or in a checkpoint."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager, nullcontext
+
+from pyspark.sql import Column, DataFrame
+
+from spark_llm.execution.plan import Part, RowValues
+from spark_llm.spark.workspace import Workspace
+
+
+class Store:
+    """The executors' disks, which hold only this call's answers. `table/checkpoint` has the store that lasts."""
+
+    interval: float | None = None
+    """Seconds in which to commit about twice. None makes all requests one commit."""
+    keeps_notes = False
+
+    def __init__(self, workspace: Workspace, call: str) -> None:
+        self._workspace = workspace
+        self._call = call
+        self._records: defaultdict[Part, list[DataFrame]] = defaultdict(list)
+
+    def earlier_keys(self, part: Part, values: RowValues) -> Column | None:
+        """An array of the keys under which older formats may hold a row's answer."""
+        return None
+
+    def lookup(self, part: Part, wanted: DataFrame, count: int) -> DataFrame | None:
+        """One record for each request of `wanted` that an earlier call has answered. There are at most `count`."""
+        return None
+
+    def explain(self, parts: Sequence[Part], requests: int) -> None:
+        """Says why there are this many requests to send, if earlier answers might have been expected to serve."""
+
+    def prepare(self, parts: Sequence[Part]) -> None:
+        """Comes before requests are sent. Raises if their answers could not be held."""
+
+    def holding(self, records: DataFrame) -> AbstractContextManager[DataFrame]:
+        """A copy of new records that lasts at least until they are committed."""
+        workspace = self._workspace
+        return nullcontext(
+            workspace.carry(records) if workspace.has_many_rounds else workspace.keep(records, workspace.paid_for)
+        )
+
+    def commit(self, part: Part, records: DataFrame, count: int) -> None:
+        self._records[part].append(records)
+
+    def committed(self, part: Part) -> list[DataFrame]:
+        """The records that this call has committed."""
+        return self._records[part]
+
+    def secure(self, result: DataFrame) -> DataFrame:
+        """A copy that outlasts the call, and needs neither the input nor the servers."""
+        return self._workspace.detached(result)
+
+    def open_calls(self) -> set[str]:
+        """Returns this call, and those earlier ones whose answers no call has returned: they raised or were killed."""
+        return {self._call}
+
+    def settle(self, calls: Collection[str]) -> None:
+        """Records that this call returns its own answers and those of these calls."""
+
+    def with_notes(self, part: Part, rows: DataFrame, count: int) -> DataFrame:
+        """Adds `note` to at most `count` rows: the least number that an earlier call has noted for their `subject`."""
+        return rows.selectExpr("*", "double(null) as note")
+
+    def add_notes(self, part: Part, notes: DataFrame) -> None:
+        """Keeps the `note` of each `subject` for later calls. Notes are forgotten with the part's answers."""
+
+    def close(self) -> None:
+        """Comes after a call that has run to its end."""

@@ -1,1 +1,0 @@
-"""The driver's side of the control plane. `ControlPlane` is how the rest of the driver reaches the supervisors."""

@@ -1,1 +1,0 @@
-"""`evaluate`: compares columns with the truth. It needs no model."""

@@ -1,0 +1,372 @@
+"""One call of a verb: it reads the rows once, answers requests as often as it needs, and attaches the answers once."""
+
+from __future__ import annotations
+
+import itertools
+import secrets
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from pyspark.sql import Column, DataFrame, Row, SparkSession, Window
+from pyspark.sql import functions as F
+
+from spark_llm.checkpoint.executor_store import Store
+from spark_llm.checkpoint.store import CheckpointStore, Place
+from spark_llm.display import counted, duration
+from spark_llm.errors import OverMaxRequests, SparkLLMError, as_raised_in_task, unwrap
+from spark_llm.execution import plan
+from spark_llm.execution.outcome import Outcome, Result
+from spark_llm.execution.sending import Sending
+from spark_llm.execution.verdicts import Verdicts
+from spark_llm.log import logger
+from spark_llm.requests.frames import columns, corrections, inputs
+from spark_llm.requests.frames.columns import IDENTITY, RECORD
+from spark_llm.requests.options import Options
+from spark_llm.requests.recipe import Recipe
+from spark_llm.serving.driver.backends import Backend
+from spark_llm.spark import jobs
+from spark_llm.spark.workspace import Workspace
+from spark_llm.stats import OF_THE_SERVERS, Counts
+
+CHANGED = (
+    "The input gave other rows when Spark had to read it again: it was changed during the call, or it is not the same "
+    "each time. Write it to a table of its own first, then make the call on that."
+)
+_MISSING = (
+    "Answers that this call committed cannot be read back from the checkpoint. Check that every node sees the same "
+    "folder and that nothing deletes from it, then make the same call again."
+)
+_COPY_IS_LOST = "CHECKPOINT_RDD_BLOCK_ID_NOT_FOUND"
+_TRIES_AT_THE_RESULT = 4
+_BYTES_A_ROW = 300
+# Spark Connect takes a plan of fewer than 50 steps, the user's included, so no plan may deepen with each part.
+_JOINS_IN_A_PLAN = 12
+
+
+@dataclass(frozen=True)
+class CallSettings:
+    """The arguments that every verb over a whole table has."""
+
+    checkpoint: str | None = None
+    checkpoint_interval: float = 180.0
+    max_requests: int | None = None
+    is_unasked: bool = False
+    """Whether the checkpoint is one that the user has not asked for. It reuses only what is provably the same."""
+
+
+@dataclass(frozen=True)
+class Checksum:
+    rows: int
+    hashes: int
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A copy of the input, as `plan.keyed` gives it."""
+
+    frame: DataFrame
+    names: Sequence[str]
+    parts: Mapping[str, plan.Part]
+    """By the name of the new column."""
+    extras: Sequence[str]
+    row_hash: str
+    checksum: Checksum
+
+
+@dataclass(frozen=True)
+class Requests:
+    """The distinct requests of some rows."""
+
+    frame: DataFrame
+    """`part`, IDENTITY, the `rows` that it stands for, their extras, and its `request` or its `stored` record."""
+    parts: Sequence[plan.Part]
+    count: int
+    rows: int
+    load: plan.Load
+
+
+@dataclass(frozen=True)
+class Tally:
+    """What a call adds to `stats()`."""
+
+    counts: Counter[str]
+    refused_rows: int = 0
+    """Those that failed before they became a request."""
+
+    @classmethod
+    def of_columns(cls, outcomes: Sequence[Outcome]) -> Tally:
+        return cls(sum((outcome.counts for outcome in outcomes), Counter()))
+
+
+class Runner:
+    """Use it in a `with` block, whose end frees its copies and cancels any of its jobs that still run."""
+
+    def __init__(self, spark: SparkSession, backend: Backend, settings: CallSettings, about: Mapping[str, Any]) -> None:
+        """`about` describes the call for a checkpoint's list of tasks."""
+        self._spark = spark
+        self._backend = backend
+        self._settings = settings
+        self._about = about
+        self._call = secrets.token_hex(6)
+        self._began = time.monotonic()
+        self._held = ExitStack()
+        self._sent_aside = 0
+        self._stages: list[plan.Part] = []
+
+    def __enter__(self) -> Runner:
+        try:
+            self._open()
+        except BaseException as error:
+            self.__exit__(None, error, None)
+            raise
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self._held.__exit__(None if error is None else type(error), error, None)
+        if ours := unwrap(error):
+            raise ours from None
+        if error and _COPY_IS_LOST in str(error):
+            raise SparkLLMError(
+                "The executors that held this call's answers were lost. Make the call again with checkpoint=, which "
+                "keeps them outside the cluster."
+            ) from error
+
+    def _open(self) -> None:
+        self._held.enter_context(jobs.cancelled_on_error(self._spark))
+        self.deployment = self._backend.deployment(self._spark)
+        self.workspace = Workspace(self._spark, self._held)
+        monitor, settings = self._backend.monitor(), self._settings
+        self._before = Counter(monitor.counts.total)
+        self.store = Store(self.workspace, self._call)
+        if settings.checkpoint is not None:
+            place = Place(settings.checkpoint, settings.checkpoint_interval, settings.is_unasked)
+            self.store = CheckpointStore(self.workspace, self._call, place, self.deployment, self._about)
+        self.verdicts = Verdicts(self.workspace, self.store)
+        self._sending = Sending(self.workspace, self.store, self.deployment, monitor, self._call)
+
+    def answer(self, df: DataFrame, recipes: Mapping[str, Recipe]) -> Result:
+        """All the steps, for a verb that sends each row once."""
+        rows = self.read(df, recipes)
+        self.resolve(requests := self.requests(rows))
+        return self.attach(rows, [self.answers(requests, part) for part in requests.parts])
+
+    def answer_stage(self, df: DataFrame, recipe: Recipe) -> DataFrame:
+        """The rows of one stage of a call, with their `details` in a last column. Later stages may reuse them."""
+        rows = self.read(df, {"_spark_llm_answer": recipe})
+        self.resolve(requests := self.requests(rows))
+        self._stages += requests.parts
+        return self.stage(rows, requests)
+
+    def answer_aside(self, df: DataFrame, recipe: Recipe) -> DataFrame:
+        """The same for rows that are not the user's table, and are not counted as its rows."""
+        before = self._sending.sent.requests
+        answered = self.answer_stage(df, recipe)
+        self._sent_aside += self._sending.sent.requests - before
+        return answered
+
+    def count_as_asked(self, rows: int) -> None:
+        """Rows for which only requests aside were sent, and that must not count as reused."""
+        self._sent_aside -= rows
+
+    def read(self, df: DataFrame, recipes: Mapping[str, Recipe], extras: Mapping[str, Column] | None = None) -> Rows:
+        """Once, since rand() or an unordered limit would give other rows the second time.
+
+        `extras` are more columns of each request, named by the caller.
+        """
+        parts = plan.parts_of(recipes, self.deployment.info.identity)
+        frame = self.workspace.keep_input(plan.keyed(df, parts, self.store.earlier_keys, extras))
+        own = [f"c{at}" for at in range(len(df.columns))]
+        row_hash = plan.row_hash(frame, [*own, *(name for part in parts for name in part.identity)])
+        size = " + ".join(f"sum(octet_length({part.name('request')}) + {_BYTES_A_ROW})" for part in parts)
+        found = self.workspace.totals(frame, rows="count(*)", hashes=f"sum({row_hash})", size=size)
+        self.workspace.fit_to(found.size or 0, self.deployment.capacity.slots)
+        checksum = Checksum(found.rows, found.hashes or 0)
+        return Rows(frame, df.columns, dict(zip(recipes, parts, strict=True)), list(extras or ()), row_hash, checksum)
+
+    def requests(self, rows: Rows) -> Requests:
+        """Merges equal rows, and looks each up in the store."""
+        workspace, parts, identity = self.workspace, list(rows.parts.values()), ["part", *IDENTITY]
+        each = plan.stacked(rows.frame, parts, [*IDENTITY, "request"], rows.extras)
+        aggregates = ["count(*) as rows", "first(request) as request", *(f"min({one}) as {one}" for one in rows.extras)]
+        frame = each.groupBy(*identity).agg(*map(F.expr, aggregates))
+        if found := [one for part in parts if (one := self._stored(rows, part)) is not None]:
+            frame = frame.join(plan.union(found).hint("merge"), identity, "left")
+            frame = plan.without_answered(frame, parts)
+        frame = workspace.keep(plan.with_blocks(frame))
+        count, asked, *measures = workspace.totals(frame, count="count(*)", rows="sum(rows)", **plan.MEASURES)
+        return Requests(frame, parts, count, asked or 0, plan.Load.of(*measures))
+
+    def _stored(self, rows: Rows, part: plan.Part) -> DataFrame | None:
+        names = [name for name in (*IDENTITY, "earlier_keys") if part.name(name) in rows.frame.columns]
+        wanted = rows.frame.selectExpr(*(f"{part.name(name)} as {name}" for name in names))
+        found = self.store.lookup(part, wanted, rows.checksum.rows)
+        earlier = [new for one in self._stages if one.task == part.task for new in self.store.committed(one)]
+        if earlier:
+            new = plan.union([records.select(*RECORD) for records in earlier])
+            if found is not None:
+                new = found.unionByName(new.join(found.hint("merge"), list(IDENTITY), "left_anti"))
+            found = new
+        if found is None:
+            return None
+        return found.selectExpr(f"{part.number} as part", *IDENTITY, f"struct({', '.join(RECORD)}) as stored")
+
+    def resolve(self, requests: Requests, some: DataFrame | None = None, *, is_limited: bool = True) -> None:
+        """Gets answers for those that have none: for all of them, or for `some` rows of their frame.
+
+        `is_limited` says whether max_requests holds for them.
+        """
+        load = requests.load
+        if some is not None and load.requests:
+            load = plan.Load.of(*self.workspace.totals(some, **plan.MEASURES))
+        if not load.requests:
+            return
+        self.store.explain(requests.parts, load.requests)
+        sent, limit = self._sending.sent.requests, self._settings.max_requests
+        if is_limited and limit is not None and sent + load.requests > limit:
+            so_far = f", after the {sent:,} that it has sent" if sent else ""
+            raise OverMaxRequests(
+                f"The call needs {counted(load.requests, 'more request' if sent else 'request')}{so_far}, and "
+                f"max_requests={limit}. Raise that, or find out with llm.estimate() why there are so many."
+            )
+        if not sent and self._settings.checkpoint is None and self.workspace.cluster.can_resize:
+            logger.warning(
+                "This cluster can shrink, and without a checkpoint the answers live only on its executors. "
+                "Pass checkpoint=, or write the result out at once."
+            )
+        self.store.prepare(requests.parts)
+        unanswered = (requests.frame if some is None else some).where("request is not null")
+        self._sending.send(unanswered, load, requests.parts)
+
+    def answers(self, requests: Requests, part: plan.Part) -> DataFrame:
+        """IDENTITY, and the `details` as `answer`, for each request of a part that has an answer so far."""
+        records = [new.selectExpr(*RECORD, "false as is_stored") for new in self.store.committed(part)]
+        if "stored" in requests.frame.columns:
+            stored = requests.frame.where(f"part = {part.number} and stored is not null")
+            records.append(stored.selectExpr("stored.*", "true as is_stored"))
+        if not records:
+            nulls = [f"cast(null as {kind}) as {name}" for name, kind in RECORD.items()]
+            records.append(self._spark.range(0).selectExpr(*nulls, "false as is_stored"))
+        return corrections.corrected(plan.union(records), part.recipe).select(
+            *IDENTITY, columns.details(part.recipe, self.store.open_calls()).alias("answer")
+        )
+
+    def failure(self, recipe: Recipe, error: Column, subject: Column) -> Column:
+        """Returns the `details` of a failure that is no one request's. `subject` names it alike on every night."""
+        origin = F.struct(F.lit(self._call).alias("call"), subject.alias("subject"))
+        return columns.empty_details(recipe).withField("error", error).withField("origin", origin)
+
+    def joined(self, rows: Rows, answers: Sequence[DataFrame]) -> DataFrame:
+        """The input's columns, each part's answer_N, the row's `hash`, and whether an answer `is_missing`."""
+        parts, workspace = list(rows.parts.values()), self.workspace
+        own = [f"c{at}" for at in range(len(rows.names))]
+        is_asked = [f"{part.name('request')} != '{inputs.NO_VALUES}' as {part.name('is_asked')}" for part in parts]
+        identities = [name for part in parts for name in part.identity]
+        frame = rows.frame.selectExpr(*own, *identities, *is_asked, f"{rows.row_hash} as hash")
+        for part, found in zip(parts, answers, strict=True):
+            if part.number and part.number % _JOINS_IN_A_PLAN == 0:
+                frame = workspace.keep(frame)
+            renamed = [f"{name} as {part.name(name)}" for name in (*IDENTITY, "answer")]
+            found = found.selectExpr(*renamed, f"true as {part.name('is_found')}")
+            # A broadcast would bring the answers to the driver.
+            frame = frame.join(found.hint("merge"), part.identity, "left")
+            if part.recipe.options.get("details"):
+                frame = frame.withColumn(part.name("answer"), _reused_by_duplicates(part, found))
+        lacking = ", ".join(f"{part.name('is_asked')} and {part.name('is_found')} is null" for part in parts)
+        is_missing = f"array_contains(array({lacking}), true) as is_missing"
+        return frame.selectExpr(*own, *(part.name("answer") for part in parts), "1 as weight", "hash", is_missing)
+
+    def stage(self, rows: Rows, requests: Requests) -> DataFrame:
+        """The rows with their `details`, for a later stage of the call to read."""
+        frame = self.joined(rows, [self.answers(requests, part) for part in requests.parts])
+        changed = F.raise_error(as_raised_in_task(SparkLLMError(CHANGED)))
+        answers = [
+            F.when(F.col("is_missing"), changed).otherwise(F.col(part.name("answer"))) for part in requests.parts
+        ]
+        return frame.select(*(f"c{at}" for at in range(len(rows.names))), *answers).toDF(*rows.names, *rows.parts)
+
+    def attach(self, rows: Rows, answers: Sequence[DataFrame]) -> Result:
+        """The last step. `answers` has a frame for each part, as `answers()` gives them."""
+        new = {name: (part, part.recipe.options) for name, part in rows.parts.items()}
+        return self.finish(self.joined(rows, answers), rows.names, new, rows.checksum)
+
+    def finish(
+        self,
+        frame: DataFrame,
+        names: Sequence[str],
+        new: Mapping[str, tuple[plan.Part, Options]],
+        seen: Checksum,
+        tally: Callable[[Sequence[Outcome]], Tally] = Tally.of_columns,
+    ) -> Result:
+        """Secures a frame as `joined` gives it, checks that it stands for the rows that were read, and counts."""
+        aggregates = {"rows": "sum(weight)", "hashes": "sum(hash)", "missing": "count_if(is_missing)"}
+        for number, (_, options) in enumerate(new.values()):
+            answer = f"answer_{number}"
+            if not options.get("details"):  # the text would be there twice
+                frame = frame.withColumn(answer, F.col(answer).dropFields("text", "reasoning"))
+            has_guesses = "decided_by" in frame.schema[answer].dataType.names  # type: ignore[attr-defined]
+            aggregates[answer] = Outcome.aggregates(answer, options, has_guesses=has_guesses)
+        secured, found = self.secure(frame, **aggregates)
+        if Checksum(found.rows or 0, found.hashes or 0) != seen:
+            raise SparkLLMError(CHANGED)
+        if found.missing:
+            raise SparkLLMError(CHANGED if self._settings.checkpoint is None else _MISSING)
+        answers = dict(zip((f"answer_{number}" for number in range(len(new))), new.values(), strict=True))
+        outcomes = [
+            self.verdicts.without_accepted(Outcome.of(found[answer], options), secured, answer, part, options)
+            for answer, (part, options) in answers.items()
+        ]
+        self.conclude(outcomes, tally(outcomes))
+        shown = secured.withColumns({answer: F.col(answer).dropFields("origin") for answer in answers})
+        return Result(shown, names, {name: options for name, (_, options) in new.items()}, outcomes)
+
+    def part_of(self, recipe: Recipe) -> plan.Part:
+        (part,) = plan.parts_of({"answer": recipe}, self.deployment.info.identity)
+        return part
+
+    def secure(self, frame: DataFrame, **aggregates: str) -> tuple[DataFrame, Row]:
+        """A copy that outlasts the call, and aggregates over it in SQL."""
+        for tries in itertools.count(1):
+            try:
+                secured = self.store.secure(frame)
+                found = self.workspace.totals(secured, **aggregates)
+                break
+            except Exception as error:
+                if _COPY_IS_LOST not in str(error) or tries == _TRIES_AT_THE_RESULT:
+                    raise
+        return secured, found
+
+    def conclude(self, outcomes: Sequence[Outcome], tally: Tally) -> None:
+        """Closes the store, and puts the call's counts right.
+
+        Tasks count only what they send, twice if Spark runs them again, and not at all if they cannot be heard.
+        """
+        self.store.close()
+        monitor, sent = self._backend.monitor(fresh=True), self._sending.sent
+        heard, true = Counter(monitor.counts.by_call.get(self._call)), Counter(tally.counts)
+        with_request = true["rows"] - true["skipped"] - true["classifier_rows"] - tally.refused_rows
+        sent_for_rows = sent.requests - self._sent_aside
+        true["reused_rows"] += max(0, with_request - sent_for_rows) + min(sent.cached, sent_for_rows)
+        for name, tokens in (("prompt_tokens", sent.prompt_tokens), ("completion_tokens", sent.completion_tokens)):
+            true[name] = heard[name] if heard["rows"] >= sent.requests else max(heard[name], tokens)
+        names = {*true, *heard}.difference(OF_THE_SERVERS)
+        examples = dict(outcome.example for outcome in outcomes if outcome.example)
+        monitor.add_counts(Counts({name: true[name] - heard[name] for name in names}, {}, examples))
+        monitor.progress.update(now=True, is_lazy=False)
+        meanwhile = Counter(monitor.counts.total) - self._before
+        summary = monitor.stats({**true, **{name: meanwhile[name] for name in OF_THE_SERVERS}})
+        monitor.rows_of_last_summary = summary.rows
+        say = logger.warning if summary.errors or summary.lost_servers else logger.info
+        say("Done in %s. %s", duration(time.monotonic() - self._began), summary)
+
+
+def _reused_by_duplicates(part: plan.Part, answers: DataFrame) -> Column:
+    """Returns the part's `details`, in which only one of the rows that share a request has paid for it."""
+    answer = F.col(part.name("answer"))
+    is_duplicate = F.row_number().over(Window.partitionBy(*part.identity).orderBy("hash")) > 1
+    if "decided_by" in answers.schema[part.name("answer")].dataType.names:  # type: ignore[attr-defined]
+        is_duplicate &= answer["decided_by"] == "model"
+    return answer.withField("reused", answer["reused"] | is_duplicate)

@@ -1,0 +1,156 @@
+"""A Task: a verb's arguments, with their checks, their recipes, and how those are run."""
+
+from __future__ import annotations
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import MISSING, dataclass, field, fields
+from numbers import Real
+from typing import Any, ClassVar
+
+from pyspark.sql import DataFrame
+
+from spark_llm.errors import ConfigError, check_seconds
+from spark_llm.execution import plan
+from spark_llm.execution.outcome import Result
+from spark_llm.execution.runner import CallSettings, Requests, Runner
+from spark_llm.requests.options import Flag, check_fixed_size, checked
+from spark_llm.requests.recipe import Recipe
+from spark_llm.requests.text.packing import LEAST_CHUNK_TOKENS
+from spark_llm.serving.driver.backends import Backend, Defaults, ServedModels
+
+
+def argument(flag: Flag | None = None, default: Any = MISSING, *, spelt: str | None = None) -> Any:
+    """A Task's field, with its flag on the command line. `spelt` is the flag's name, where that differs."""
+    return field(default=default, metadata={"flag": flag, "spelt": spelt})
+
+
+def template_argument() -> Any:
+    return argument(Flag(str, "The template, such as 'Summarise: {review}'.", "TEMPLATE"), spelt="prompt")
+
+
+def output_argument(default: str) -> Any:
+    return argument(Flag(str, f"The name of the new column. Default: {default}.", "NAME"), default, spelt="column")
+
+
+def chunk_tokens_argument() -> Any:
+    return argument(Flag(int, "The most text in one request. Default: what fits.", "N"), None)
+
+
+@dataclass(frozen=True)
+class Priced:
+    """What `estimate` measures."""
+
+    rows: int
+    requests: Sequence[Requests]
+    further_requests: int = 0
+    """Those that depend on answers, and are taken to cost what the others do."""
+    advice: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task(ABC):
+    """Making one checks its arguments, as far as that needs neither Spark nor a server."""
+
+    verb: ClassVar[str]
+    option_names: ClassVar[Sequence[str]]
+
+    options: Any = field(default_factory=dict)
+    """Once it is made, these are `Options` that have been checked."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "options", checked(self.options, self.option_names, self.verb))
+        arguments = {one.name: getattr(self, one.name) for one in fields(self) if one.name != "options"}
+        check_fixed_size({**arguments, **self.options})
+        self.check()
+
+    @classmethod
+    def required(cls) -> list[str]:
+        return [one.name for one in fields(cls) if one.default is MISSING and one.default_factory is MISSING]
+
+    @abstractmethod
+    def check(self) -> None: ...
+
+    @abstractmethod
+    def recipes(self, df: DataFrame, defaults: Defaults) -> dict[str, Recipe]:
+        """By the name of the column that each fills. It checks the arguments against the DataFrame."""
+
+    def rows(self, df: DataFrame) -> DataFrame:
+        """The frame whose columns the recipes read."""
+        return df
+
+    def check_input(self, rows: DataFrame, models: ServedModels | None) -> None:  # noqa: B027
+        """What a command finds out from the rows themselves before it has a model loaded."""
+
+    def run(self, runner: Runner, df: DataFrame, recipes: Mapping[str, Recipe]) -> Result:
+        return runner.answer(df, recipes)
+
+    def priced(self, runner: Runner, df: DataFrame, recipes: Mapping[str, Recipe]) -> Priced:
+        requests = runner.requests(rows := runner.read(df, recipes))
+        return Priced(requests.rows if "where" in self.options else rows.checksum.rows, [requests])
+
+    @property
+    def about(self) -> dict[str, Any]:
+        """For a checkpoint's list of tasks, beside what the recipes say."""
+        return {"verb": self.verb}
+
+    def prepared(self, df: DataFrame, defaults: Defaults) -> tuple[DataFrame, dict[str, Recipe]]:
+        """The rows and the recipes, once all that can be checked without a request has been."""
+        rows = self.rows(df)
+        recipes = self.recipes(rows, defaults)
+        for recipe in recipes.values():
+            plan.check_columns(rows, recipe)
+        return rows, recipes
+
+    def call(self, backend: Backend, df: DataFrame, settings: CallSettings) -> Result:
+        check_frame(df)
+        rows, recipes = self.prepared(df, backend.defaults(df.sparkSession))
+        with Runner(df.sparkSession, backend, settings, self.about) as runner:
+            result = self.run(runner, rows, recipes)
+            if result.error() is None:
+                runner.verdicts.accept()
+            return result
+
+
+def call_settings(
+    checkpoint: object, checkpoint_interval: float = 180.0, max_requests: int | None = None
+) -> CallSettings:
+    if not isinstance(checkpoint, str | os.PathLike | None):
+        raise ConfigError(f"checkpoint must be the path of a folder, not a {type(checkpoint).__name__}.")
+    check_seconds("checkpoint_interval", checkpoint_interval)
+    if max_requests is not None and (type(max_requests) is not int or max_requests < 0):
+        raise ConfigError(f"max_requests must be a whole number, 0 or more, not {max_requests!r}.")
+    return CallSettings(None if checkpoint is None else os.fspath(checkpoint), checkpoint_interval, max_requests)
+
+
+def check_frame(df: Any) -> None:
+    if not hasattr(df, "sparkSession"):
+        library = type(df).__module__.split(".")[0].replace("builtins", "Python")
+        raise ConfigError(
+            f"Expected a Spark DataFrame, not a {library} {type(df).__name__}. Pass spark.createDataFrame(df)."
+        )
+    if df.isStreaming:
+        raise ConfigError("This call runs at once, which a stream cannot. Use llm.udf(), or call it in foreachBatch.")
+
+
+def check_new_column(output: object, taken: Sequence[str], argument: str = "output") -> None:
+    if not isinstance(output, str) or not output:
+        raise ConfigError(f"{argument} must be a column's name.")
+    if output.lower() in map(str.lower, taken):
+        raise ConfigError(
+            f"The DataFrame already has a column {output!r}. Pass another name as {argument}=, or drop it."
+        )
+
+
+def check_chunk_tokens(tokens: object) -> None:
+    if tokens is not None and (type(tokens) is not int or tokens < LEAST_CHUNK_TOKENS):
+        raise ConfigError(f"chunk_tokens must be a whole number, {LEAST_CHUNK_TOKENS} or more, not {tokens!r}.")
+
+
+def check_share(name: str, value: object, *, may_be_whole: bool = True) -> None:
+    if value is None and may_be_whole:
+        return
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    if not (is_number and (0 < float(value) < 1 or (may_be_whole and value == 1))):  # type: ignore[arg-type]
+        raise ConfigError(f"{name} must be a share between 0 and 1, such as 0.95, not {value!r}.")

@@ -1,0 +1,130 @@
+"""A linear classifier on the words of a row, or on a vector."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from sklearn.feature_extraction.text import TfidfTransformer
+from sklearn.preprocessing import normalize
+from sklearn.svm import LinearSVC
+
+from spark_llm.operators.labels.cascade import features
+from spark_llm.operators.labels.cascade.features import CHARACTERS, PHRASES, VECTORS, WORDS, Matrices
+from spark_llm.operators.labels.cascade.targets import Array
+
+Judge = Callable[[Array, Array, Array], float]
+"""From guesses, their margins and the model's labels, the share of rows that the model would still get."""
+
+_FOLDS = 4
+_MOST_FEATURES = 30_000
+# Below this share, phrases and groups of characters cannot repay their time.
+_WORDS_WILL_DO = 0.02
+_ROWS_AT_ONCE = 1000
+
+
+class _Weighting:
+    """Keeps the commonest features of each kind, and weighs them by TF-IDF. It never sees a label."""
+
+    def __init__(self, rows: Matrices, kinds: Sequence[str]) -> None:
+        self.kinds = kinds
+        self._fitted = {}
+        for kind in () if VECTORS in kinds else kinds:
+            totals = np.asarray(rows[kind].sum(0)).ravel()
+            seen = np.flatnonzero(totals)
+            kept = np.sort(seen[np.argsort(-totals[seen], kind="stable")[:_MOST_FEATURES]])
+            self._fitted[kind] = kept, TfidfTransformer(sublinear_tf=True).fit(rows[kind][:, kept])
+
+    def of(self, rows: Matrices) -> Any:
+        if VECTORS in self.kinds:
+            return normalize(rows[VECTORS])
+        weighted = [weights.transform(rows[kind][:, kept]) for kind, (kept, weights) in self._fitted.items()]
+        return sparse.hstack(weighted, "csr")
+
+
+class _Svm:
+    def __init__(self, rows: Any, labels: Array, is_balanced: bool) -> None:
+        self._commonest = int(np.bincount(labels).argmax()) if len(labels) else 0
+        self._model: Any = None
+        if len(set(labels)) > 1:
+            svm = LinearSVC(dual=True, class_weight="balanced" if is_balanced else None, random_state=0)
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # a poor fit costs calls, and never the promise
+                self._model = svm.fit(rows, labels)
+            svm.coef_ = svm.coef_.astype(np.float32)
+
+    def guess(self, rows: Any) -> tuple[Array, Array]:
+        if self._model is None or not rows.shape[0]:
+            return np.full(rows.shape[0], self._commonest), np.zeros(rows.shape[0])
+        scores = self._model.decision_function(rows)
+        scores = np.stack([-scores, scores], 1) if scores.ndim == 1 else scores
+        second, best = np.sort(scores, 1)[:, -2:].T
+        return self._model.classes_[scores.argmax(1)], best - second
+
+
+class Classifier:
+    def __init__(self, weighting: _Weighting | None, svm: _Svm, width: int | None) -> None:
+        """There is no weighting where there was nothing to learn from. `width` is that of the vectors."""
+        self._weighting = weighting
+        self._svm = svm
+        self._width = width
+
+    def guess(self, inputs: Sequence[Any]) -> tuple[Array, Array]:
+        """Each row's likeliest label, and its lead over the next. That is NaN for a row that cannot be read."""
+        readable = np.flatnonzero([_can_read(one, self._width) for one in inputs])
+        labels, margins = np.zeros(len(inputs), int), np.full(len(inputs), math.nan)
+        for start in range(0, len(readable), _ROWS_AT_ONCE):
+            some = readable[start : start + _ROWS_AT_ONCE]
+            rows = np.empty((len(some), 0))
+            if self._weighting:
+                rows = self._weighting.of(features.read([inputs[at] for at in some.tolist()], self._weighting.kinds))
+            labels[some], margins[some] = self._svm.guess(rows)
+        return labels, margins
+
+
+class Examples:
+    """The rows that the model has labelled for training."""
+
+    def __init__(self) -> None:
+        self.labels: Array = np.zeros(0, int)
+        self._rows: Matrices = {}
+        self._width: int | None = None
+
+    def add(self, inputs: Sequence[Any], labels: Sequence[int]) -> None:
+        kinds: tuple[str, ...] = (WORDS, PHRASES, CHARACTERS)
+        if inputs and not isinstance(inputs[0], str):
+            kinds, inputs = (VECTORS,), [np.array(one, np.float32) for one in inputs]
+            widths = Counter(len(one) for one in inputs if len(one)).most_common(1)
+            self._width = self._width or (widths[0][0] if widths else 0)
+        kept = [at for at, one in enumerate(inputs) if _can_read(one, self._width)]
+        for start in range(0, len(kept), _ROWS_AT_ONCE):
+            some = [inputs[at] for at in kept[start : start + _ROWS_AT_ONCE]]
+            self._rows = features.stacked(self._rows, features.read(some, kinds))
+        self.labels = np.concatenate([self.labels, np.array([labels[at] for at in kept], int)])
+
+    def trained(self, judge: Judge, is_balanced: bool) -> tuple[Classifier, float]:
+        """And the share of rows that it would leave to the model, by cross-validation."""
+        labels, folds = self.labels, np.arange(len(self.labels)) % _FOLDS
+        if not len(labels):
+            return Classifier(None, _Svm(None, labels, is_balanced), self._width), 1.0
+        tried = []
+        for kinds in [(VECTORS,)] if VECTORS in self._rows else [(WORDS,), (PHRASES, CHARACTERS)]:
+            rows = (weighting := _Weighting(self._rows, kinds)).of(self._rows)
+            guesses, margins = np.zeros(len(labels), int), np.zeros(len(labels))
+            for is_unseen in (folds == fold for fold in range(_FOLDS)):
+                svm = _Svm(rows[~is_unseen], labels[~is_unseen], is_balanced)
+                guesses[is_unseen], margins[is_unseen] = svm.guess(rows[is_unseen])
+            tried.append((judge(guesses, margins, labels), weighting, rows))
+            if tried[-1][0] < _WORDS_WILL_DO:
+                break
+        share, weighting, rows = min(tried, key=lambda one: one[0])
+        return Classifier(weighting, _Svm(rows, labels, is_balanced), self._width), share
+
+
+def _can_read(one: Any, width: int | None) -> bool:
+    return one is not None and (width is None or (len(one) == width > 0 and bool(np.isfinite(one).all())))

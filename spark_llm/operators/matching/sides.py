@@ -1,0 +1,148 @@
+"""The two tables of a match: a copy of each one's rows, and its items."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pyspark.sql import Column, DataFrame
+from pyspark.sql import functions as F
+
+from spark_llm.display import counted
+from spark_llm.errors import ConfigError, SparkLLMError
+from spark_llm.execution import plan
+from spark_llm.execution.runner import CHANGED, Checksum
+from spark_llm.log import logger
+from spark_llm.requests.frames import inputs
+from spark_llm.spark.workspace import Workspace
+
+CHARACTERS_READ = 10_000
+_LEAST_CHARACTERS_A_FIELD = 200
+
+
+@dataclass(frozen=True)
+class Compared:
+    """A user's DataFrame, and its columns that are compared."""
+
+    df: DataFrame
+    name: str
+    """As messages call it."""
+    fields: Sequence[Column]
+    vector: Column | None
+    on: Sequence[Column]
+
+
+class Side:
+    """`rows` has each `row` and its `item`, which is null for a row that nothing can match.
+
+    `items` has the `item`, its `scope` under `on`, its `fields`, their `text`, any `vector`, and the count of its
+    `rows`. It leaves out those that cannot be searched.
+    """
+
+    def __init__(self, workspace: Workspace, compared: Compared) -> None:
+        self._workspace, self.name = workspace, compared.name
+        self.has_vectors = compared.vector is not None
+        self.rows = workspace.keep_input(_with_items(compared))
+        self.row_hash = plan.row_hash(self.rows, ("row", "item"))
+        found = workspace.totals(
+            self.rows,
+            rows="count(*)",
+            hashes=f"sum({self.row_hash})",
+            searched=f"count_if({self._is_searched})",
+            partly_null="count_if(item is not null and not is_whole)",
+            text_bytes="coalesce(sum(octet_length(text)), 0)",
+            widths="array(min(array_size(vector)), max(array_size(vector)))" if self.has_vectors else "array()",
+        )
+        self._seen = Checksum(found.rows, found.hashes or 0)
+        self.count: int = found.searched
+        """Of the rows that are searched."""
+        self.partly_null: int = found.partly_null
+        self.widths: set[int] = {width for width in found.widths if width is not None}
+        self.mean_bytes: float = found.text_bytes / max(1, found.rows) + 4 * max(self.widths, default=0)
+        if left_out := found.rows - found.searched:
+            lacks = ["text"] if compared.fields else []
+            lacks += ["usable vector"] if self.has_vectors else []
+            lacks += ["value in a column of on="] if compared.on else []
+            logger.warning(
+                "%s has %s with no %s. The search leaves such rows out.",
+                self.name,
+                counted(left_out, "row"),
+                " or no ".join(lacks),
+            )
+
+    def find_items(self) -> None:
+        same = [f"first({name}) as {name}" for name in ("scope", "fields", "text", "is_whole")]
+        # Equal texts may have vectors that differ in their last digits.
+        vector = ["min_by(vector, xxhash64(vector)) as vector"] if self.has_vectors else []
+        grouped = self.rows.where(self._is_searched).groupBy("item")
+        self.items = self._workspace.keep(grouped.agg(*map(F.expr, ["count(*) as rows", *same, *vector])))
+        self.distinct: int = self._workspace.totals(self.items, count="count(*)")["count"]
+
+    def check_unchanged(self) -> None:
+        found = self._workspace.totals(self.rows, rows="count(*)", hashes=f"sum({self.row_hash})")
+        if Checksum(found.rows, found.hashes or 0) != self._seen:
+            raise SparkLLMError(CHANGED)
+
+    @property
+    def _is_searched(self) -> str:
+        return "item is not null and vector is not null" if self.has_vectors else "item is not null"
+
+
+def read_sides(workspace: Workspace, tables: Sequence[Compared], k: int, slots: int) -> tuple[Side, Side]:
+    """The left side and the right. One table is both, and its items are then not paired with themselves."""
+    sides = [Side(workspace, compared) for compared in tables]
+    left, right = sides[0], sides[-1]
+    if len(widths := left.widths | right.widths) > 1:
+        raise ConfigError(
+            f"features has vectors of {min(widths):,} numbers and of {max(widths):,}. Embed every row with one model."
+        )
+    workspace.fit_to(round(sum(side.count * side.mean_bytes for side in sides) + left.count * k * 400), slots)
+    for side in sides:
+        side.find_items()
+    return left, right
+
+
+def _with_items(compared: Compared) -> DataFrame:
+    fields, on = compared.fields, compared.on
+    columns = {
+        "row": F.struct("*"),
+        "scope": _struct(on),
+        "fields": _struct(fields),
+        "text": _text(fields),
+        "is_whole": _has_no_null(fields),
+        "has_scope": _has_no_null(on),
+        **({} if compared.vector is None else {"vector": compared.vector}),
+    }
+    rows = compared.df.select(*(column.alias(name) for name, column in columns.items()))
+    if compared.vector is not None:
+        # array_contains gives null for an array that has a null.
+        has_only_numbers = "not array_contains(vector, float('NaN'))"
+        has_a_length = "greatest(array_max(vector), -array_min(vector)) between 1e-30 and 1e30"
+        rows = rows.withColumn("vector", F.expr(f"if({has_only_numbers} and {has_a_length}, vector, null)"))
+    has_content = F.col("text").rlike(r"(?U)\S") if fields else F.col("vector").isNotNull()
+    content = [_hash_of(rows, f"fields.f{at}") for at in range(len(fields))] or [F.col("vector")]
+    # Among ten million items, two share these 64 bits in one call of 400,000.
+    item = F.xxhash64(F.lit(compared.name), "scope", *content)
+    return rows.withColumn("item", F.when(has_content & F.col("has_scope"), item)).drop("has_scope")
+
+
+def _hash_of(rows: DataFrame, name: str) -> Column:
+    """Spark's own hash refuses a map, passes over a null, and may follow a collation."""
+    is_nested = "<" in rows.select(name).schema[0].dataType.simpleString()
+    text = inputs.to_json([F.col(name)]) if is_nested else F.col(name).cast("string")
+    return F.xxhash64(text.cast("binary"))
+
+
+def _text(fields: Sequence[Column]) -> Column:
+    each = max(_LEAST_CHARACTERS_A_FIELD, CHARACTERS_READ // max(1, len(fields)))
+    starts = [F.substring(field.cast("string"), 1, each) for field in fields]
+    return F.substring(F.concat_ws(" ", *starts), 1, CHARACTERS_READ)
+
+
+def _has_no_null(columns: Sequence[Column]) -> Column:
+    return ~F.array_contains(F.array(F.lit(False), *(column.isNull() for column in columns)), True)
+
+
+def _struct(columns: Sequence[Column]) -> Column:
+    """With one more field, since Parquet has no empty struct."""
+    return F.struct(*(column.alias(f"f{at}") for at, column in enumerate([*columns, F.lit(0)])))

@@ -1,0 +1,166 @@
+"""What `join` and `deduplicate` share: a question about two rows, and the search for the pairs that get a yes."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+from pyspark.sql import Column, DataFrame
+from pyspark.sql import functions as F
+
+from spark_llm.display import counted
+from spark_llm.errors import ConfigError
+from spark_llm.execution.outcome import Result
+from spark_llm.execution.runner import Runner, Tally
+from spark_llm.execution.task import Priced, argument, check_share
+from spark_llm.log import logger
+from spark_llm.operators.labels.yes_or_no import YesOrNo
+from spark_llm.operators.matching.candidates import Candidates
+from spark_llm.operators.matching.compared import SIDES, check_neighbours, check_packages
+from spark_llm.operators.matching.judge import PAIR, Judge, Pairing
+from spark_llm.operators.matching.learning import LEAST_CANDIDATES, Learning
+from spark_llm.operators.matching.search.plan import Search
+from spark_llm.operators.matching.sides import Compared, read_sides
+from spark_llm.requests.frames import inputs
+from spark_llm.requests.frames.fixed_texts import refuse_fields_in
+from spark_llm.requests.options import OF_FREE_ANSWERS, Flag, TextOptions, is_column, names_of
+from spark_llm.requests.recipe import Recipe
+from spark_llm.requests.template import Template
+from spark_llm.requests.text.recipe import TextRecipe
+from spark_llm.serving.driver.backends import Defaults
+
+_EXAMPLE = "'A: {left.title}\\nB: {right.title}\\nAre A and B the same product?'"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Matching(YesOrNo):
+    option_names = names_of(
+        TextOptions, but=("choices", "schema", "details", "where", "images", "allowed_media_domains", *OF_FREE_ANSWERS)
+    )
+
+    template: str = argument(Flag(str, f"The question, such as {_EXAMPLE}.", "TEMPLATE"), spelt="prompt")
+    recall: float | None = argument(
+        Flag(float, "Spare calls, and still find this share of the model's matches.", "SHARE"), None
+    )
+    candidates: int = argument(Flag(int, "How many similar rows to consider for each. Default: 20.", "N"), 20)
+    features: Any = argument(Flag(str, "A column of embeddings, by which to find candidates.", "NAME"), None)
+    on: Any = argument(Flag(list, "Columns that must be equal.", "A,B"), None)
+
+    further_costs: ClassVar[str] = ""
+    """What an estimate leaves out, as a sentence."""
+
+    @abstractmethod
+    def tables(self, df: DataFrame) -> Sequence[Compared]: ...
+
+    @abstractmethod
+    def matched(self, runner: Runner, df: DataFrame, pairing: Pairing, judge: Judge) -> tuple[DataFrame, Sequence[str]]:
+        """From the model's matches, the `rows` and the `names` of a Result."""
+
+    @abstractmethod
+    def shown(self, result: Result) -> DataFrame: ...
+
+    def check(self) -> None:
+        super().check()
+        check_share("recall", self.recall)
+        check_neighbours("candidates", self.candidates)
+        refuse_fields_in("system", self.options.get("system"), SIDES)
+        for name, value in self.options.items():
+            if is_column(value):
+                raise ConfigError(f"{name} cannot be a Column here, since a request holds two rows.")
+        for field in Template.parse(self.template).fields:
+            if field.partition(".")[0] not in SIDES:
+                raise ConfigError(
+                    f"The question must say whose {field!r} it means: {{left.{field}}} or {{right.{field}}}."
+                )
+        for side in SIDES:
+            if not self.names(side):
+                raise ConfigError(f"The question names no column of the {side} row. Write it like {_EXAMPLE}.")
+
+    def names(self, side: str) -> list[str]:
+        """The question's fields of one side."""
+        return [field for field in Template.parse(self.template).fields if field.partition(".")[0] == side]
+
+    def fields(self, df: DataFrame, side: str) -> list[Column]:
+        """The side alone stands for the whole row."""
+        whole = F.struct(*(inputs.named(name) for name in df.columns if not name.startswith("_spark_llm")))
+        paths = [name.partition(".")[2] for name in self.names(side)]
+        return [inputs.column_of(df, path, f"The question ({side})") if path else whole for path in paths]
+
+    def rows(self, df: DataFrame) -> DataFrame:
+        """Some pairs as the question reads them, for checks and for a look at the prompts."""
+        tables = self.tables(df)
+        left, right = (
+            table.df.select(*table.fields).toDF(*self.names(side))
+            for side, table in zip(SIDES, (tables[0], tables[-1]), strict=True)
+        )
+        return left.limit(3).crossJoin(right.limit(1))
+
+    def prepared(self, df: DataFrame, defaults: Defaults) -> tuple[DataFrame, dict[str, Recipe]]:
+        recipes = super().prepared(df, defaults)[1]
+        check_packages(df.sparkSession, self.features)
+        return df, recipes
+
+    def run(self, runner: Runner, df: DataFrame, recipes: Mapping[str, Recipe]) -> Result:
+        (recipe,), workspace = recipes.values(), runner.workspace
+        assert isinstance(recipe, TextRecipe)
+        workspace.expect_many_rounds()
+        pairing, search, candidates = self._searched(runner, df)
+        recipe = replace(recipe, correction=self.correction(runner, recipe))
+        judge = Judge(runner, pairing, recipe, self.is_yes("answer"))
+        learns = self.recall not in (None, 1) and candidates.count >= LEAST_CANDIDATES
+        if self.recall and learns:
+            Learning(workspace, search, judge, candidates.pairs).find_matches(self.recall, self.confidence)
+        else:
+            judge.ask(candidates.pairs.selectExpr(*PAIR, "similarity", "true as is_doubtful"))
+        candidates.look_further(judge, confirms=learns)
+        frame, names = self.matched(runner, df, pairing, judge)
+        secured, _ = runner.secure(frame, rows="count(*)")
+        for side in dict.fromkeys((pairing.left, pairing.right)):
+            side.check_unchanged()
+        self._report(runner, judge, candidates.count, has_promise=learns)
+        outcome, counts = judge.outcome()
+        runner.conclude([outcome], Tally(counts))
+        result = Result(secured, names, {"answer": self.options}, [outcome], needs_every_row=True)
+        return replace(result, shown=self.shown(result))
+
+    def priced(self, runner: Runner, df: DataFrame, recipes: Mapping[str, Recipe]) -> Priced:
+        pairing, _, candidates = self._searched(runner, df)
+        advice = "A row here is a candidate pair. A further search for rows with many matches can add as many again."
+        advice += self.further_costs
+        if self.recall not in (None, 1):
+            advice += " recall= asks about only some of the candidates, and how many depends on the answers."
+        return replace(
+            super().priced(runner, pairing.with_fields(candidates.pairs.select(*PAIR)), recipes), advice=advice
+        )
+
+    def _searched(self, runner: Runner, df: DataFrame) -> tuple[Pairing, Search, Candidates]:
+        workspace = runner.workspace
+        left, right = read_sides(workspace, self.tables(df), self.candidates, runner.deployment.capacity.slots)
+        for side in dict.fromkeys((left, right)):
+            if side.partly_null and "null_as" not in self.options:
+                logger.warning(
+                    "%s has %s with a null in one of the question's fields, and their pairs will fail. To ask about "
+                    "them, pass null_as=''.",
+                    side.name,
+                    counted(side.partly_null, "row"),
+                )
+        search = Search(workspace, left, right)
+        return Pairing(left, right, *map(self.names, SIDES)), search, Candidates(workspace, search, self.candidates)
+
+    def _report(self, runner: Runner, judge: Judge, candidates: int, *, has_promise: bool) -> None:
+        asked, matches = runner.workspace.totals(judge.answers, asked="count(*)", matches="count_if(is_yes)")
+        yeses = matches + judge.taken_back
+        summary = (
+            f"The search gave {counted(candidates, 'candidate')}. The model was asked about {counted(asked, 'pair')}."
+        )
+        summary += f" It said yes to {yeses:,} of them ({yeses / max(1, asked):.0%})."
+        if judge.taken_back:
+            summary += f" It took back {judge.taken_back:,} when it was asked in other words."
+        if self.recall and has_promise:
+            summary += (
+                f" With confidence {self.confidence:g}, at least {100 * self.recall:g}% of the candidates that the "
+                "model would accept, and would not take back, were found."
+            )
+        logger.info("%s", summary)

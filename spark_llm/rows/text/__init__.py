@@ -1,1 +1,0 @@
-"""Rows that a language model answers: their prompts, the reading of replies, and the scoring of labels."""

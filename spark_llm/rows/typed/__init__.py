@@ -1,1 +1,0 @@
-"""Replies under a schema, as checked and typed values."""

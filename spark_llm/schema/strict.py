@@ -1,0 +1,151 @@
+"""A schema as OpenAI's API enforces it: an object at the root, and every field required. Replies are mapped back."""
+
+from __future__ import annotations
+
+import json
+from decimal import Decimal
+from typing import Any
+
+from spark_llm.requests.template import as_text
+from spark_llm.schema.grammar import Json, children
+
+_ROOT = "value"
+_FORMATS = ("date", "duration", "email", "uuid", "ipv4", "ipv6")
+_MOST_LEVELS = 10
+_TYPE_OF_VALUE = {str: "string", bool: "boolean", int: "integer", float: "number", type(None): "null"}
+
+
+class StrictSchema:
+    def __init__(self, schema: Json) -> None:
+        self._schema = schema
+        self._is_wrapped = schema.get("type") != "object"
+
+    def request_fields(self, *, with_patterns: bool) -> Json:
+        """A map cannot be strict. The model then only sees the schema, and the reply is validated as always."""
+        root = self._schema
+        if self._is_wrapped:
+            root = {"type": "object", "properties": {_ROOT: root}, "required": [_ROOT], "additionalProperties": False}
+        is_strict = _can_be_strict(root, _MOST_LEVELS)
+        schema = _with_lists_of_types(_strict(root) if is_strict else root)
+        named = {
+            "name": "answer",
+            "schema": schema if with_patterns else _without_patterns(schema),
+            "strict": is_strict,
+        }
+        return {"response_format": {"type": "json_schema", "json_schema": named}}
+
+    def as_asked(self, example: str) -> str:
+        return f'{{"{_ROOT}": {example}}}' if self._is_wrapped else example
+
+    def as_declared(self, reply: str) -> str:
+        """A reply that is not JSON, or that needs no change, stays as it is."""
+        try:
+            value = given = json.loads(reply, parse_float=Decimal)
+        except (ValueError, RecursionError):
+            return reply
+        if self._is_wrapped and isinstance(value, dict) and list(value) == [_ROOT]:
+            value = value[_ROOT]
+        if (value := without_added_nulls(value, self._schema)) == given:
+            return reply
+        return json.dumps(value, ensure_ascii=False) if isinstance(value, str) else as_text(value)
+
+
+def _options(node: Json) -> list[Json]:
+    return node.get("anyOf") or node.get("oneOf") or []
+
+
+def takes_null(node: Json) -> bool:
+    kind = node.get("type")
+    return (
+        "null" in (kind if isinstance(kind, list) else [kind])
+        or None in node.get("enum", ())
+        or any(map(takes_null, _options(node)))
+    )
+
+
+def _can_be_strict(node: Any, levels: int) -> bool:
+    if not isinstance(node, dict) or node.get("additionalProperties") or "propertyNames" in node or levels < 0:
+        return False
+    inside = [*node.get("properties", {}).values(), *([node["items"]] if "items" in node else [])]
+    return all(_can_be_strict(one, levels - 1) for one in inside) and all(
+        _can_be_strict(one, levels) for one in _options(node)
+    )
+
+
+def _strict(node: Any) -> Any:
+    if not isinstance(node, dict):
+        return node
+    strict = {
+        key: value for key, value in children(node, _strict).items() if key not in ("minProperties", "maxProperties")
+    }
+    if "oneOf" in strict:
+        strict["anyOf"] = strict.pop("oneOf")
+    if strict.get("format") not in _FORMATS:
+        strict.pop("format", None)
+    if "const" in strict:
+        strict["enum"] = [strict.pop("const")]
+    if "enum" in strict and "type" not in strict:
+        kinds = list(dict.fromkeys(_TYPE_OF_VALUE[type(value)] for value in strict["enum"]))
+        strict["type"] = kinds if kinds[1:] else kinds[0]
+    if fields := strict.get("properties"):
+        for name in fields.keys() - set(node.get("required", ())):
+            fields[name] = fields[name] if takes_null(fields[name]) else {"anyOf": [fields[name], {"type": "null"}]}
+        strict.update(required=list(fields), additionalProperties=False)
+    return strict
+
+
+def _with_lists_of_types(node: Any) -> Any:
+    """Writes options as `"type": [t, "null"]`, since Databricks refuses anyOf. The reply is validated as declared."""
+    if not isinstance(node, dict):
+        return node
+    node = children(node, _with_lists_of_types)
+    if not (options := _options(node)):
+        return node
+    merged: Json = {}
+    for option in options:
+        merged.update(option)
+    merged.update((key, value) for key, value in node.items() if key not in ("anyOf", "oneOf"))
+    kinds = list(dict.fromkeys(kind for option in options for kind in _types(option)))
+    merged["type"] = kinds if kinds[1:] else kinds[0]
+    merged.pop("const", None)
+    merged.pop("enum", None)
+    if all(values := [_values(option) for option in options]):
+        merged["enum"] = list(dict.fromkeys(value for some in values for value in some))
+    return merged
+
+
+def _values(node: Json) -> list[Any]:
+    """Returns the only values that the node allows, or none if it allows others."""
+    if node.get("type") == "null":
+        return [None]
+    return [node["const"]] if "const" in node else list(node.get("enum", ()))
+
+
+def _types(node: Json) -> list[str]:
+    kind = node.get("type") or [_TYPE_OF_VALUE[type(value)] for value in _values(node)] or "object"
+    return kind if isinstance(kind, list) else [kind]
+
+
+def _without_patterns(node: Any) -> Any:
+    """Moves each pattern into the description, where the model may still see it."""
+    if not isinstance(node, dict):
+        return node
+    node = children(node, _without_patterns)
+    if pattern := node.pop("pattern", None):
+        node["description"] = f"{node.get('description', '')} It must match {pattern}".strip()
+    return node
+
+
+def without_added_nulls(value: Any, node: Any) -> Any:
+    """A field that was optional and could not be null is left out again, so that it gets its default."""
+    if not isinstance(node, dict):
+        return value
+    for option in _options(node):
+        value = without_added_nulls(value, option)
+    if isinstance(value, list):
+        return [without_added_nulls(item, node.get("items")) for item in value]
+    if not isinstance(value, dict) or not (fields := node.get("properties")):
+        return value
+    optional = {name for name in fields if name not in node.get("required", ()) and not takes_null(fields[name])}
+    kept = {name: item for name, item in value.items() if item is not None or name not in optional}
+    return {name: without_added_nulls(item, fields.get(name)) for name, item in kept.items()}

@@ -1,0 +1,169 @@
+"""Replies under a schema: validated, since some servers ignore the constraint, and converted exactly."""
+
+from __future__ import annotations
+
+import datetime
+import decimal
+import json
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from dateutil.parser import isoparse
+
+from spark_llm.errors import RowError
+from spark_llm.schema import lenient_json, validators
+from spark_llm.schema.validation import SchemaValidator, refuse_constant
+
+INTEGER_BITS = {"byte": 8, "short": 16, "integer": 32, "long": 64}
+TIMESTAMPS = ("timestamp", "timestamp_ntz")
+_WIDE = decimal.Context(prec=80, rounding=decimal.ROUND_HALF_UP)
+_FLOAT_MAX = 3.4028234663852886e38
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A Spark type in plain terms. `kind` is the type's `typeName()`."""
+
+    kind: str
+    fields: dict[str, Shape] = field(default_factory=dict)
+    item: Shape | None = None
+    digits: tuple[int, int] = (38, 18)
+    default: Any = None
+
+    @property
+    def has_timestamps(self) -> bool:
+        parts = [self.item] if self.item else self.fields.values()
+        return self.kind in TIMESTAMPS or any(part.has_timestamps for part in parts)
+
+    def with_timestamps_as_text(self) -> Shape:
+        fields = {name: part.with_timestamps_as_text() for name, part in self.fields.items()}
+        kind = "string" if self.kind in TIMESTAMPS else self.kind
+        return replace(self, kind=kind, fields=fields, item=self.item and self.item.with_timestamps_as_text())
+
+
+@dataclass(frozen=True)
+class OutputSchema:
+    shape: Shape
+    constraint: dict[str, Any]
+    """What the server decodes under."""
+    validation: dict[str, Any]
+    fingerprint: str
+    is_lax: bool = False
+    """Whether a value is read as Pydantic reads it, so that "5" is a number."""
+    pickled_model: bytes | None = field(default=None, repr=False)
+    """A Pydantic model that has validators. It then judges a reply in place of `validation`."""
+
+    def parse(self, text: str) -> Any:
+        """A timestamp without an offset stays without one, for the session's zone to settle."""
+        exact = validators.validated(self._model, text) if self.pickled_model else self._validated(text)
+        try:
+            return _convert(exact, self.shape)
+        except (ValueError, ArithmeticError) as error:
+            raise RowError("invalid_output", f"The answer does not fit the column: {error}.") from None
+        except (TypeError, AttributeError):
+            if not self.pickled_model:
+                raise
+            raise RowError("invalid_output", "A validator returned a value of another type than its field's.") from None
+
+    def load_validators(self) -> None:
+        """Raises ConfigError if they cannot run in this process."""
+        self._model  # noqa: B018
+
+    def _validated(self, text: str) -> Any:
+        try:
+            exact = json.loads(text, parse_float=decimal.Decimal, parse_constant=refuse_constant)
+            exact = lenient_json.coerced(exact, self.validation) if self.is_lax else exact
+            plain = _with_floats(exact)
+        except (ValueError, ArithmeticError, RecursionError) as error:
+            raise RowError("invalid_output", f"The answer is not JSON: {error}.") from None
+        if problem := self._validator.problem_of(plain):
+            raise RowError("invalid_output", f"The answer breaks the schema {problem}.")
+        return exact
+
+    @cached_property
+    def _model(self) -> Any:
+        return self.pickled_model and validators.load_model(self.pickled_model)
+
+    @cached_property
+    def _validator(self) -> SchemaValidator:
+        return SchemaValidator(self.validation)
+
+
+def _with_floats(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_floats(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_floats(item) for item in value]
+    return float(value) if isinstance(value, decimal.Decimal) else value
+
+
+def _convert(value: Any, shape: Shape) -> Any:
+    kind = shape.kind
+    if value is None or (kind == "boolean" and isinstance(value, bool)):
+        return value
+    if kind == "boolean" or (kind == "array" and not isinstance(value, list)):
+        raise TypeError
+    if kind == "struct":
+        return {name: _convert(value.get(name, part.default), part) for name, part in shape.fields.items()}
+    if shape.item is not None:
+        if kind == "map":
+            return {storable(key): _convert(item, shape.item) for key, item in value.items()}
+        return [_convert(item, shape.item) for item in value]
+    if kind == "string":
+        return storable(value)
+    if kind in INTEGER_BITS:
+        limit = 1 << INTEGER_BITS[kind] - 1
+        if not -limit <= value < limit or value != int(value):
+            raise ValueError(f"a number is not a {INTEGER_BITS[kind]}-bit integer")
+        return int(value)
+    if kind == "decimal":
+        precision, scale = shape.digits
+        number = decimal.Decimal(str(value))
+        if number.adjusted() <= 38:
+            number = number.quantize(decimal.Decimal(1).scaleb(-scale), context=_WIDE)
+        if number.copy_abs() >= 10 ** (precision - scale):
+            raise ValueError(f"a number is too large for decimal({precision},{scale})")
+        return number
+    if kind in ("float", "double"):
+        if not math.isfinite(value := float(value)) or (kind == "float" and abs(value) > _FLOAT_MAX):
+            raise ValueError(f"a number is too large for {kind}")
+        return value
+    return _moment(value, kind)
+
+
+def storable(value: str) -> str:
+    """JSON can spell half a surrogate pair, which Arrow cannot store."""
+    return value if value.isascii() else value.encode(errors="replace").decode()
+
+
+def _moment(text: str, kind: str) -> datetime.date:
+    try:
+        if len(text) < 10:
+            raise ValueError
+        if kind == "date":
+            return datetime.date.fromisoformat(text)
+        moment: datetime.datetime = isoparse(text)
+    except ValueError:
+        raise ValueError(f"a value is not a real ISO {kind}") from None
+    if kind == "timestamp_ntz":
+        return moment.replace(tzinfo=None)
+    with suppress(OverflowError):  # the last hours of 9999 keep their offset
+        return moment.astimezone(datetime.timezone.utc) if moment.tzinfo else moment
+    return moment
+
+
+def with_timestamps(value: Any, shape: Shape, change: Callable[[datetime.datetime, str], Any]) -> Any:
+    """Returns the value with `change(timestamp, kind)` in place of each timestamp."""
+    if value is None:
+        return None
+    if shape.kind == "struct":
+        return {name: with_timestamps(value[name], part, change) for name, part in shape.fields.items()}
+    if shape.item is not None and shape.kind == "map":
+        return {key: with_timestamps(item, shape.item, change) for key, item in value.items()}
+    if shape.item is not None:
+        return [with_timestamps(item, shape.item, change) for item in value]
+    return change(value, shape.kind) if shape.kind in TIMESTAMPS else value

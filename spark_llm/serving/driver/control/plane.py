@@ -1,0 +1,144 @@
+"""How the driver hears its servers and tells them to stop: by heartbeats, or where those cannot come, by small jobs."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING
+
+from spark_llm.errors import first_line
+from spark_llm.log import logger
+from spark_llm.serving.driver.control import listener
+from spark_llm.serving.driver.control.heartbeats import Heartbeats
+from spark_llm.serving.driver.control.log_folder import LogFolder
+from spark_llm.serving.driver.control.placement import Placement
+from spark_llm.serving.executor import tasks
+from spark_llm.serving.executor.supervisor.protocol import Inquire
+from spark_llm.serving.spec import Lease
+from spark_llm.spark import jobs, spark_internals
+from spark_llm.spark.executors import Layout, read_layout
+from spark_llm.spark.settings import ClusterSettings
+from spark_llm.transport.driver_link import ServerStatus
+from spark_llm.transport.link_server import Receiver
+
+if TYPE_CHECKING:
+    from pyspark.sql import SparkSession
+
+_ROUNDS_OF_VISITS = 4
+_SECONDS_BETWEEN_SAVES = 60
+
+
+class ControlPlane:
+    """For the servers of one spec. Each `start()` adds a lease."""
+
+    def __init__(self, spark: SparkSession, cluster: ClusterSettings, heartbeats: Heartbeats) -> None:
+        self.leases: list[Lease] = []
+        self._spark = spark
+        self._cluster = cluster
+        self._heartbeats = heartbeats
+        heartbeats.placement = Placement(lambda: self.layout().executors)
+        self._layout = Layout(0, 0, 0)
+        self._hears_heartbeats = True
+        self._is_surveyed = False
+        self._logs: LogFolder | None = None
+        self._upkeep: threading.Thread | None = None
+
+    def add(self, lease: Lease, layout: Layout, receiver: Receiver, log_dir: str | None) -> None:
+        if log_dir and not self._logs:
+            run = f"{time.strftime('%Y%m%dT%H%M%S', time.gmtime())}-{lease.id[:6]}"
+            self._logs = LogFolder(self._spark, log_dir, run, lease.spec.model)
+            self._heartbeats.on_log = self._logs.append
+        self.leases.append(lease)
+        self._layout = layout
+        self._hears_heartbeats &= lease.link is not None
+        listener.receive(lease.link, receiver)
+        if not self._upkeep:
+            self._upkeep = threading.Thread(target=self._keep_up, name="spark-llm-upkeep", daemon=True)
+            self._upkeep.start()
+
+    def learn(self, surveys: Sequence[tasks.Survey]) -> None:
+        lease = self.leases[-1]
+        self._is_surveyed |= bool(surveys)
+        if self._hears_heartbeats and lease.link and not all(one.reaches_driver for one in surveys):
+            self._hears_heartbeats = False
+            place = f"{lease.link.host}:{lease.link.port}"
+            logger.warning("Executors cannot reach the driver at %s. %s", place, listener.WITHOUT_A_LINK)
+        in_groups = [name for group in sorted({one.group for one in surveys}) for name in group]
+        self._heartbeats.add_groups(in_groups, lease.spec.group_size, lease.startup_timeout)
+
+    def layout(self) -> Layout:
+        if self._cluster.is_connect and not self._cluster.is_dynamic:
+            return self._layout
+        return read_layout(self._spark, self._cluster)
+
+    def refresh(self, log_lines: int = 0) -> list[ServerStatus]:
+        if not self._heartbeats.is_stopped:
+            if self._hears_heartbeats:
+                self._heartbeats.refresh(log_lines)
+            else:
+                with suppress(jobs.NoSlots):  # what was last heard will do
+                    self._visit(Inquire(False, log_lines))
+        return self._heartbeats.statuses()
+
+    def stop(self) -> bool:
+        """Whether every server has confirmed its end."""
+        heartbeats, is_confirmed = self._heartbeats, True
+        self.mark_leases("stopped")
+        try:
+            # The session may have ended already, and its executors' servers with it.
+            if not spark_internals.is_stopped(self._spark) and not (
+                heartbeats.stop() and self._hears_heartbeats and self._is_surveyed
+            ):
+                self._visit(Inquire(True, 200))
+        except Exception as error:
+            is_confirmed = False
+            logger.warning(
+                "Not every server confirmed its end (%s). Any that is left ends with its executor, or after "
+                "idle_timeout.",
+                first_line(error),
+            )
+        heartbeats.is_stopped = True
+        heartbeats.mark_stopped([status.executor for status in heartbeats.statuses()])
+        time.sleep(0.2)  # a supervisor that a job has stopped answers just before it exits
+        if self._logs:
+            self._logs.close()
+        return is_confirmed
+
+    def mark_leases(self, state: str) -> None:
+        with suppress(Exception):
+            for lease in self.leases:
+                self._spark.conf.set(lease.stopped_conf, state)
+
+    def _visit(self, question: Inquire) -> None:
+        layout, visit = self.layout(), partial(tasks.visit, self.leases[-1], question)
+        seen: set[str] = set()
+        for _ in range(_ROUNDS_OF_VISITS if layout.executors else 0):
+            visits = jobs.scatter(self._spark, layout, visit, "visit the servers")
+            found = {executor for executor, status in visits if status}
+            for status in (status for _, status in visits if status):  # only the first has the new log
+                self._heartbeats.record(status)
+            self._heartbeats.mark_stopped({executor for executor, _ in visits} - found)
+            seen.update(executor for executor, _ in visits)
+            if len(seen) >= layout.executors:
+                return
+            layout = replace(layout, slots=2 * layout.slots)
+
+    def _keep_up(self) -> None:
+        saved_at, troubles = time.monotonic(), set[str]()
+        while not self._heartbeats.is_stopped and not spark_internals.is_stopped(self._spark):
+            known, troubles = troubles, {status.trouble for status in self._heartbeats.statuses()}
+            if self._logs and (troubles != known or time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES):
+                self._logs.save()
+                saved_at = time.monotonic()
+            with suppress(Exception):  # the next round tries again
+                self._enlist_newcomers()
+            time.sleep(1)
+
+    def _enlist_newcomers(self) -> None:
+        """A replacement has no supervisor until a task runs there, and the job's tasks may all be waiting elsewhere."""
+        if self._heartbeats.needs_newcomers():
+            jobs.scatter(self._spark, self.layout(), partial(tasks.enlist, self.leases[-1]), "find another server")

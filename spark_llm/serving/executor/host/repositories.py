@@ -1,0 +1,102 @@
+"""The Hugging Face repositories that a server loads. `start()` pins each, so that none changes in mid-job."""
+
+from __future__ import annotations
+
+import json
+import os
+import random
+import re
+import subprocess
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from spark_llm.errors import ConfigError
+from spark_llm.serving.executor.host.environment import inherited_environment
+from spark_llm.serving.executor.host.facts import ask_about_files
+from spark_llm.serving.spec import ServerSpec
+
+_REPOSITORY = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+_SECONDS_TO_ASK = 60
+
+
+def pause_after(attempt: int) -> float:
+    """Seconds to wait after HTTP 429. Many servers start at once, and must not all come back at once."""
+    return min(60.0, 2.0**attempt) * random.uniform(1, 2)
+
+
+def resolve(spec: ServerSpec) -> dict[str, str] | None:
+    """The commit of each repository, where that can be told. None while the Hub limits the rate."""
+    args = spec.engine_args
+    wanted = dict.fromkeys(map(_source, _adapters(spec)))
+    wanted[str(args.get("tokenizer") or "")] = args.get("tokenizer_revision") or args.get("revision")
+    wanted[spec.model] = args.get("revision")
+    wanted = {name: one for name, one in wanted.items() if _REPOSITORY.fullmatch(name) and not os.path.exists(name)}
+    if wanted:
+        with suppress(OSError, ValueError, subprocess.TimeoutExpired):  # the checks then name the cause
+            environment = inherited_environment(spec)
+            if not environment.get("VLLM_USE_MODELSCOPE"):
+                found = ask_about_files(("commits", wanted, args.get("download_dir")), environment, _SECONDS_TO_ASK)
+                return None if found["is_limited"] else dict(found["commits"])
+    return {}
+
+
+def adapter_folders(spec: ServerSpec, timeout: float) -> dict[str, str] | None:
+    """vLLM takes no revision for an adapter, so it gets a folder. None while the Hub limits the rate."""
+    wanted = {name: spec.commits[name] for name in map(_source, _adapters(spec)) if name in spec.commits}
+    try:
+        return ask_about_files(("snapshots", wanted), inherited_environment(spec), timeout)["folders"] if wanted else {}
+    except (OSError, ValueError, subprocess.TimeoutExpired) as error:
+        raise ConfigError(f"The adapters cannot be downloaded: {error}. Check lora_modules and HF_TOKEN.") from None
+
+
+def pinned_arguments(spec: ServerSpec, folders: Mapping[str, str]) -> dict[str, Any]:
+    """Options of `vllm serve`, in place of the user's. `folders` are those of `adapter_folders`."""
+    args, pinned = spec.engine_args, dict[str, Any]()
+    if spec.model in spec.commits:
+        pinned["revision"] = spec.commits[spec.model]
+    if (tokenizer := str(args.get("tokenizer") or spec.model)) != spec.model:
+        # Left out, it would be the model's commit.
+        unpinned = args.get("tokenizer_revision") or args.get("revision") or ("main" if pinned else None)
+        pinned["tokenizer_revision"] = spec.commits.get(tokenizer, unpinned)
+    if folders:
+        pinned["lora_modules"] = [{**one, "path": folders.get(one["path"], one["path"])} for one in _adapters(spec)]
+    return pinned
+
+
+def adapter_commits(spec: ServerSpec) -> tuple[tuple[str, str], ...]:
+    """By the adapter's name."""
+    pinned = (one for one in _adapters(spec) if _source(one) in spec.commits)
+    return tuple((str(one.get("name")), spec.commits[_source(one)]) for one in pinned)
+
+
+def tokenizer_commit(spec: ServerSpec) -> str:
+    """Empty where it is the model's own."""
+    tokenizer = str(spec.engine_args.get("tokenizer") or spec.model)
+    return "" if tokenizer == spec.model else spec.commits.get(tokenizer, "")
+
+
+def _adapters(spec: ServerSpec) -> list[dict[str, Any]]:
+    """One is given as name=path, or as JSON."""
+    given, found = spec.engine_args.get("lora_modules") or [], []
+    for entry in given if isinstance(given, list | tuple) else [given]:
+        with suppress(ValueError):  # vLLM names the mistake
+            if isinstance(entry, Mapping) or str(entry).startswith("{"):
+                found.append(dict(entry) if isinstance(entry, Mapping) else json.loads(entry))
+            else:
+                found.append(dict(zip(("name", "path"), str(entry).split("=", 1), strict=True)))
+    return found
+
+
+def _source(adapter: Mapping[str, Any]) -> str:
+    return str(adapter.get("path") or "")
+
+
+def served_names(spec: ServerSpec) -> tuple[str, ...]:
+    """The model's, and then its adapters'."""
+    given = spec.engine_args.get("served_model_name") or spec.model
+    return *([given] if isinstance(given, str) else given), *adapter_names(spec)
+
+
+def adapter_names(spec: ServerSpec) -> tuple[str, ...]:
+    return tuple(adapter["name"] for adapter in _adapters(spec))

@@ -1,4 +1,0 @@
-"""`nearest`, `join` and `deduplicate` on Spark.
-
-An *item* stands for the rows of one side that are equal in all that is compared. A *pair* is two items.
-"""

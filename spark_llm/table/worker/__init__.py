@@ -1,1 +1,0 @@
-"""What a Spark task does with its partition. Runs in Python workers."""

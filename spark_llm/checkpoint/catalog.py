@@ -12,9 +12,9 @@ from spark_llm.checkpoint.commits import Commits
 from spark_llm.checkpoint.folder import FORMAT, Folder
 from spark_llm.checkpoint.legacy import older_formats
 from spark_llm.errors import ConfigError, SparkLLMError
-from spark_llm.execution import plan
 from spark_llm.requests.frames.columns import IS_SKIPPED, ddl
 from spark_llm.spark.file_system import files_under
+from spark_llm.spark.frames import union
 
 _FORMATS = (*older_formats.FORMATS, FORMAT)
 _COUNTED = "key string, draw bigint, value string, text string, vector array<float>, error_kind string"
@@ -44,22 +44,23 @@ class Checkpoint:
         and `errors`. A task that only an earlier release has used has no description.
         """
         folder = self._opened()
-        uses = descriptions.latest_uses(folder)
+        entries = descriptions.entries(folder)
         places = [folder.of_task(task, format) for format in older_formats.FORMATS for task in folder.tasks(format)]
         places += [f"{folder.of_task(task)}/{name}" for task in folder.tasks() for name in Commits(folder, task).live]
-        stamps = [(task, use.time[:15]) for task, use in uses.items()]
+        stamps = [(name, entry.last_use.time[:15]) for name, entry in entries.items()]
         frames = [
             self._spark.createDataFrame(stamps, "task string, stamp string").selectExpr("*", "0 answers", "0 errors")
         ]
         if places:
-            frames.append(_by_request(folder.read(places, _COUNTED)))
+            members = [(task, name) for name, entry in entries.items() for task in entry.tasks]
+            requests = _by_request(folder.read(places, _COUNTED))
+            requests = requests.join(self._spark.createDataFrame(members, "task string, entry string"), "task", "left")
+            frames.append(requests.selectExpr("coalesce(entry, task) as task", "stamp", "answers", "errors"))
         last_used = F.to_timestamp(F.concat(F.max("stamp"), F.lit("Z")), _STAMP).alias("last_used")
-        counts = (
-            plan.union(frames).groupBy("task").agg(last_used, *(F.sum(one).alias(one) for one in ("answers", "errors")))
-        )
+        counts = union(frames).groupBy("task").agg(last_used, *(F.sum(one).alias(one) for one in ("answers", "errors")))
         described = self._spark.createDataFrame([], f"task string, {ddl(descriptions.COLUMNS)}")
-        if uses:
-            described = descriptions.read(folder, uses).distinct()
+        if entries:
+            described = descriptions.read(folder, entries).distinct()
         tasks = described.join(counts, "task", "right").orderBy(F.desc("last_used"), "task")
         # So that it still shows after `forget`.
         return self._spark.createDataFrame(tasks.collect(), tasks.schema)
@@ -67,9 +68,12 @@ class Checkpoint:
     def forget(self, task: str | Row) -> None:
         """Deletes a task's answers. `task` is its name or its row, as in `saved.forget(saved.tasks().first())`."""
         folder, name = self._opened(), task.task if isinstance(task, Row) else task
-        if not (places := [folder.of_task(name, format) for format in _FORMATS if name in folder.tasks(format)]):
+        entry = descriptions.entries(folder).get(name)
+        tasks = {name, *(entry.tasks if entry else ())}
+        places = [folder.of_task(one, format) for one in tasks for format in _FORMATS if one in folder.tasks(format)]
+        if not places:
             raise ConfigError(f"The checkpoint {self._path} has no task {name!r}. tasks() lists those that it has.")
-        for older in descriptions.older_tasks(folder, name) - {name}:
+        for older in {older for one in tasks for older in descriptions.older_tasks(folder, one)} - tasks:
             places += [folder.of_task(older, format) for format in older_formats.FORMATS if folder.has(older, format)]
         for place in places:
             folder.remove(place)

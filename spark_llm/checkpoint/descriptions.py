@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
@@ -12,7 +13,7 @@ from typing import Any
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
-from spark_llm.checkpoint.folder import Folder, new_name
+from spark_llm.checkpoint.folder import TASK_NAME_LENGTH, Folder, new_name
 from spark_llm.display import counted
 from spark_llm.errors import ConfigError
 from spark_llm.requests.conditions import digest
@@ -33,6 +34,7 @@ _TASKS_COMPARED = 20
 _ALIKE = 0.7
 _SHOWN_AROUND = 25
 _NAMED = "named"
+_NAME_OF_A_USE = re.compile(r"(?P<time>.+?)(?:-of-(?P<stage_of>\w+))?-use-(?P<variant>[^-]*)-(?P<source>[^-]*)")
 
 
 @dataclass(frozen=True, order=True)
@@ -43,25 +45,31 @@ class Use:
     variant: str
     source: str
     """A hash of an Endpoint's URLs, where nothing else tells its weights from others."""
+    stage_of: str = ""
+    """The task under which this one is listed, if it is only a stage of that."""
 
     @classmethod
     def new(cls, recipe: Recipe, deployment: Deployment) -> Use:
         info, urls = deployment.info, deployment.unverified_urls
         adapter = dict(info.adapters).get(recipe.options.get("adapter") or "")
         variant = SIMULATED if info.is_simulated else digest([info.variant, adapter])
-        return cls(new_name(), variant, digest(urls) if urls else _NAMED)
+        stage_of = recipe.stage_of.fingerprint(info.identity)[:TASK_NAME_LENGTH] if recipe.stage_of else ""
+        return cls(new_name(), variant, digest(urls) if urls else _NAMED, stage_of)
 
     @classmethod
     def all_of(cls, folder: Folder, task: str) -> list[Use]:
-        names = (name.partition("-use-") for name in folder.in_task(task))
-        return sorted(cls(time, *rest.split("-")) for time, is_use, rest in names if is_use and rest.count("-") == 1)
+        """Returns the task's uses, the oldest first."""
+        found = filter(None, map(_NAME_OF_A_USE.fullmatch, folder.in_task(task)))
+        return sorted(cls(**one.groupdict("")) for one in found)
 
     def __str__(self) -> str:
-        return f"{self.time}-use-{self.variant}-{self.source}"
+        stage_of = f"-of-{self.stage_of}" if self.stage_of else ""
+        return f"{self.time}{stage_of}-use-{self.variant}-{self.source}"
 
 
 def described(recipe: Recipe, deployment: Deployment, about: Mapping[str, Any]) -> dict[str, str | None]:
     """`about` has the verb, and may have a template and options that stand for the recipe's."""
+    recipe = recipe.stage_of or recipe
     options = {name: value for name, value in recipe.options.items() if OPTIONS[name].in_key or name == "temperature"}
     options.update(dict.fromkeys(recipe.per_row, "a column"), **about.get("options", {}))
     if examples := options.get("examples"):  # they are rows
@@ -104,14 +112,33 @@ def record(folder: Folder, task: str, use: Use, description: Mapping[str, str | 
         )
 
 
-def latest_uses(folder: Folder) -> dict[str, Use]:
-    return {task: uses[-1] for task in folder.tasks() if (uses := Use.all_of(folder, task))}
+@dataclass(frozen=True)
+class Entry:
+    """What `Checkpoint.tasks()` shows as one task: the stages of one call."""
+
+    tasks: set[str]
+    last_use: Use
+    last_task: str
 
 
-def read(folder: Folder, uses: Mapping[str, Use]) -> DataFrame:
-    """The `task` and the COLUMNS of these uses. There may be a row for each Spark task that wrote one."""
-    found = folder.read([f"{folder.of_task(task)}/{use}" for task, use in uses.items()], ddl(COLUMNS))
-    return found.selectExpr("split_part(file, '/', -3) as task", *COLUMNS)
+def entries(folder: Folder) -> dict[str, Entry]:
+    """Returns the entries that have a description, by name. A stage that two calls share is in both."""
+    found: dict[str, Entry] = {}
+    uses = [(use, task) for task in folder.tasks() for use in Use.all_of(folder, task)]
+    stages = {task for use, task in uses if use.stage_of}
+    for use, task in sorted(uses):
+        if use.stage_of or task not in stages:  # release 0.1.0 did not say which tasks were stages
+            name = use.stage_of or task
+            found[name] = Entry({task, *(found[name].tasks if name in found else ())}, use, task)
+    return found
+
+
+def read(folder: Folder, described: Mapping[str, Entry]) -> DataFrame:
+    """Returns the name of each entry as `task`, and its COLUMNS. There may be several equal rows for one."""
+    places = [f"{folder.of_task(entry.last_task)}/{entry.last_use}" for entry in described.values()]
+    stage_of = r"nullif(regexp_extract(split_part(file, '/', -2), '-of-(\\w+)-use-', 1), '')"
+    found = folder.read(places, ddl(COLUMNS))
+    return found.selectExpr(f"coalesce({stage_of}, split_part(file, '/', -3)) as task", *COLUMNS)
 
 
 def older_tasks(folder: Folder, task: str) -> set[str]:
@@ -121,15 +148,16 @@ def older_tasks(folder: Folder, task: str) -> set[str]:
 
 
 def how_it_differs(folder: Folder, new: Mapping[str, str | None], others: Sequence[str]) -> str | None:
-    """From the likest of the recent tasks, leaving out `others`. None if none is like it."""
-    uses = {task: use for task, use in latest_uses(folder).items() if task not in others}
-    recent = dict(sorted(uses.items(), key=lambda item: item[1])[-_TASKS_COMPARED:])
-    olds = [row.asDict() for row in read(folder, recent).collect()] if recent else []
+    """Says how a new task differs from the likest recent one of its verb, leaving out `others`, if any is alike."""
+    known = {name: entry for name, entry in entries(folder).items() if name not in others}
+    recent = dict(sorted(known.items(), key=lambda item: item[1].last_use)[-_TASKS_COMPARED:])
+    olds = [row.asDict() for row in read(folder, recent).collect() if row.verb == new["verb"]] if recent else []
     if not (alike := [old for old in olds if _likeness(old["template"], new["template"]) >= _ALIKE]):
         return None
     old = min(alike, key=lambda old: (len(_differences(old, new)), -_likeness(old["template"], new["template"])))
     differences = _differences(old, new) or ["a file that the model or an engine option reads"]
-    return f"the task {old['task']}, last used on {recent[old['task']].time[:8]}, in {'; and in '.join(differences)}"
+    day = recent[old["task"]].last_use.time[:8]
+    return f"the task {old['task']}, last used on {day}, in {'; and in '.join(differences)}"
 
 
 def _likeness(old: str | None, new: str | None) -> float:

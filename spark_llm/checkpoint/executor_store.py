@@ -8,7 +8,8 @@ from contextlib import AbstractContextManager, nullcontext
 
 from pyspark.sql import Column, DataFrame
 
-from spark_llm.execution.plan import Part, RowValues
+from spark_llm.requests.frames.parts import Part, RowValues
+from spark_llm.spark import executor_copies
 from spark_llm.spark.workspace import Workspace
 
 
@@ -42,7 +43,9 @@ class Store:
         """A copy of new records that lasts at least until they are committed."""
         workspace = self._workspace
         return nullcontext(
-            workspace.carry(records) if workspace.has_many_rounds else workspace.keep(records, workspace.paid_for)
+            workspace.keep_without_lineage(records)
+            if workspace.has_many_rounds
+            else workspace.keep(records, workspace.paid_for)
         )
 
     def commit(self, part: Part, records: DataFrame, count: int) -> None:
@@ -54,7 +57,8 @@ class Store:
 
     def secure(self, result: DataFrame) -> DataFrame:
         """A copy that outlasts the call, and needs neither the input nor the servers."""
-        return self._workspace.detached(result)
+        with self._workspace.planning():
+            return executor_copies.detached(result, self._workspace.paid_for)
 
     def open_calls(self) -> set[str]:
         """Returns this call, and those earlier ones whose answers no call has returned: they raised or were killed."""

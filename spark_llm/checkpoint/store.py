@@ -20,12 +20,12 @@ from spark_llm.checkpoint.folder import FORMAT, TASK_NAME_LENGTH, TEMPORARY, WEE
 from spark_llm.checkpoint.legacy import older_formats
 from spark_llm.display import counted
 from spark_llm.errors import ConfigError, SparkLLMError, first_line
-from spark_llm.execution import plan
-from spark_llm.execution.plan import Part, RowValues
 from spark_llm.log import logger
 from spark_llm.requests.frames.columns import RECORD
+from spark_llm.requests.frames.parts import Part, RowValues
 from spark_llm.serving.driver.backends import Deployment
 from spark_llm.spark import executor_copies, file_system
+from spark_llm.spark.frames import union
 from spark_llm.spark.workspace import Workspace
 from spark_llm.transport.messages import SIMULATED
 
@@ -65,7 +65,8 @@ class _Task:
         self.real_uses = [use for use in self.earlier_uses if use.variant != SIMULATED]
         self.open_calls = {name.rpartition("-")[2]: name for name in folder.in_task(part.task) if _OPEN in name}
         """By call, the folder which says that no call has returned its answers."""
-        self.is_explained = self.is_recorded = False
+        self.entry = self.use.stage_of or part.task[:TASK_NAME_LENGTH]
+        self.is_recorded = False
 
     @property
     def trusts_older_formats(self) -> bool:
@@ -97,6 +98,7 @@ class CheckpointStore(Store):
         self._may_be_overwritten = placement.checked(self._folder)
         self._older = older_formats.OlderFormats(self._folder, deployment)
         self._tasks: dict[str, _Task] = {}
+        self._explained: set[str] = set()
         self._sources: dict[Part, list[older_formats.Source]] = {}
         self._committed: defaultdict[Part, list[str]] = defaultdict(list)
         workspace.elsewhere = self._kept
@@ -126,7 +128,7 @@ class CheckpointStore(Store):
         if not found:
             return None
         self._check_source(task)
-        return lookup.best_records(wanted, plan.union(found), part.recipe, self._deployment.info)
+        return lookup.best_records(wanted, union(found), part.recipe, self._deployment.info)
 
     def _check_source(self, task: _Task) -> None:
         model = self._deployment.info.model
@@ -138,11 +140,12 @@ class CheckpointStore(Store):
             )
 
     def explain(self, parts: Sequence[Part], requests: int) -> None:
-        own = [task[:TASK_NAME_LENGTH] for task in self._tasks]
+        own = [task.entry for task in self._tasks.values()]
         for part in parts:
             task = self._task(part)
-            is_new = not (task.commits.live or self._sources[part] or task.is_explained)
-            task.is_explained = True
+            has_answers = any(other.commits.live for other in self._tasks.values() if other.entry == task.entry)
+            is_new = not (has_answers or self._sources[part] or task.entry in self._explained)
+            self._explained.add(task.entry)
             if not is_new:
                 continue
             likest = descriptions.how_it_differs(self._folder, self._described(part), own)
@@ -243,7 +246,11 @@ class CheckpointStore(Store):
         descriptions.record(self._folder, task.part.task, task.use, described, writers)
         task.is_recorded = True
         # The last but one stays too, since a call that runs beside this one may be checking that it is there.
-        for use in set(task.earlier_uses[:-1]) - {*task.real_uses[:1], *task.real_uses[-1:]}:
+        of_other_entries = {
+            use.stage_of: use for use in task.earlier_uses if use.stage_of not in ("", task.use.stage_of)
+        }
+        needed = {*task.real_uses[:1], *task.real_uses[-1:], *of_other_entries.values()}
+        for use in set(task.earlier_uses[:-1]) - needed:
             self._folder.remove(self._in_task(task, str(use)))
 
     @contextmanager

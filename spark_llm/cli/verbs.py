@@ -20,7 +20,7 @@ _OF_TABLES = ("format", "output_format", "delimiter", "names", "mark_formulas")
 
 
 def command_of(kind: type[Task]) -> str:
-    return "run" if kind.verb == "generate" else kind.verb
+    return kind.command or kind.verb
 
 
 def argument_flags(kind: type[Task]) -> dict[str, tuple[str, Flag]]:

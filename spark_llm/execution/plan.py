@@ -7,13 +7,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 
-from pyspark.sql import Column, DataFrame, Window, types
+from pyspark.sql import Column, DataFrame, Window
 from pyspark.sql import functions as F
 
 from spark_llm.errors import ConfigError, first_line
 from spark_llm.requests.frames import inputs
 from spark_llm.requests.frames.columns import IDENTITY, sample_errors
 from spark_llm.requests.frames.fixed_texts import refuse_fields_in
+from spark_llm.requests.frames.parts import Part, RowValues
 from spark_llm.requests.recipe import Recipe
 from spark_llm.serving.driver.backends import Capacity
 
@@ -48,43 +49,7 @@ MEASURES = {
 }
 
 
-@dataclass(frozen=True, eq=False)
-class Part:
-    """One of the columns that a call adds."""
-
-    number: int
-    recipe: Recipe
-    task: str = ""
-    twins: int = 0
-    """The columns before it that have the same task. Sampled ones must not share their draws."""
-
-    def name(self, column: str) -> str:
-        return f"{column}_{self.number}"
-
-    @property
-    def identity(self) -> list[str]:
-        return [self.name(column) for column in IDENTITY]
-
-
-@dataclass(frozen=True)
-class RowValues:
-    """A part's columns on the user's DataFrame."""
-
-    fields: Sequence[Column]
-    options: Sequence[Column]
-    keyed: Column
-    """The string that, after the task, is hashed into the key of a recipe without `key_fields`."""
-
-
 EarlierKeys = Callable[[Part, RowValues], "Column | None"]
-
-
-def parts_of(recipes: Mapping[str, Recipe], model: str) -> list[Part]:
-    tasks = {name: recipe.fingerprint(model) for name, recipe in recipes.items()}
-    return [
-        Part(number, recipe, tasks[name], sum(other < name and task == tasks[name] for other, task in tasks.items()))
-        for number, (name, recipe) in enumerate(recipes.items())
-    ]
 
 
 def check_columns(df: DataFrame, recipe: Recipe) -> None:
@@ -174,22 +139,6 @@ def _draw(part: Part, names: list[str]) -> Column:
     return F.when(is_sampled, number.cast("long") + part.twins * _DRAWS_A_COLUMN).otherwise(0)
 
 
-def row_hash(rows: DataFrame, names: Sequence[str]) -> str:
-    """In SQL, a hash of those of these columns that Spark can hash. Its sum tells one set of rows from another."""
-    kinds = {field.name: field.dataType for field in rows.schema}
-    hashed = ["0", *(name for name in names if _can_be_hashed(kinds[name]))]
-    return f"bigint(hash({', '.join(hashed)}))"
-
-
-def _can_be_hashed(kind: types.DataType) -> bool:
-    if isinstance(kind, types.StructType):
-        return all(_can_be_hashed(field.dataType) for field in kind.fields)
-    if isinstance(kind, types.ArrayType):
-        return _can_be_hashed(kind.elementType)
-    plain = types.NumericType | types.StringType | types.BinaryType | types.BooleanType | types.DateType
-    return isinstance(kind, plain | types.TimestampType)
-
-
 def stacked(rows: DataFrame, parts: Sequence[Part], columns: Sequence[str], shared: Sequence[str] = ()) -> DataFrame:
     """A row for each row and part that has a request. A union would read the frame once for each part."""
     each = [
@@ -246,8 +195,3 @@ def in_prefix_order(requests: DataFrame, tasks: int) -> DataFrame:
     order = ["lead", "blocks", *IDENTITY, "part"]
     ranged = requests.select(*order, "request").repartitionByRange(tasks, *order)
     return ranged.sortWithinPartitions(*order).drop("lead", "blocks")
-
-
-def union(frames: Sequence[DataFrame]) -> DataFrame:
-    half = len(frames) // 2
-    return union(frames[:half]).unionByName(union(frames[half:])) if half else frames[0]

@@ -45,16 +45,19 @@ def to_records(
     parts: Sequence[tuple[Recipe, Conditions]],
     connector: Connector,
     call: str,
-    hands_in: bool,
+    return_partial_on_error: bool,
     batches: Iterable[pd.DataFrame],
 ) -> Iterator[pd.DataFrame]:
-    """With `hands_in`, an error does not fail the task, which would lose its answers. It becomes the last record."""
+    """Answers a partition's requests, and yields their records.
+
+    With `return_partial_on_error`, an error becomes the last record, since a task that fails would lose its answers.
+    """
     keys: deque[list[tuple[Any, ...]]] = deque()
     failures: list[SparkLLMError] = []
 
     def answering(transport: Transport) -> AnswersRows:
         mixed = MixedAnswering([Answering(recipe, transport, inputs.decode, held) for recipe, held in parts])
-        return _UntilFailure(mixed, transport, failures) if hands_in else mixed
+        return _UntilFailure(mixed, transport, failures) if return_partial_on_error else mixed
 
     def read() -> Iterator[list[tuple[int, str]]]:
         for batch in batches:
@@ -70,7 +73,7 @@ def to_records(
             records = [(*key, *columns.to_record(one, parts[key[0]][0].stored_as), call) for key, one in pairs]
             yield pd.DataFrame(records, columns=_COLUMNS, dtype=object)
     except SparkLLMError as error:
-        if not hands_in:
+        if not return_partial_on_error:
             raise
         failures.append(error)
     if failures:

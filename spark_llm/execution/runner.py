@@ -17,18 +17,19 @@ from pyspark.sql import functions as F
 from spark_llm.checkpoint.executor_store import Store
 from spark_llm.checkpoint.store import CheckpointStore, Place
 from spark_llm.display import counted, duration
-from spark_llm.errors import OverMaxRequests, SparkLLMError, as_raised_in_task, unwrap
+from spark_llm.errors import ConfigError, OverMaxRequests, SparkLLMError, as_raised_in_task, unwrap
 from spark_llm.execution import plan
-from spark_llm.execution.outcome import Outcome, Result
+from spark_llm.execution.outcome import Outcome, Result, Verdicts
 from spark_llm.execution.sending import Sending
-from spark_llm.execution.verdicts import Verdicts
 from spark_llm.log import logger
 from spark_llm.requests.frames import columns, corrections, inputs
 from spark_llm.requests.frames.columns import IDENTITY, RECORD
+from spark_llm.requests.frames.parts import Part, parts_of
 from spark_llm.requests.options import Options
 from spark_llm.requests.recipe import Recipe
 from spark_llm.serving.driver.backends import Backend
 from spark_llm.spark import jobs
+from spark_llm.spark.frames import sql_row_hash, union
 from spark_llm.spark.workspace import Workspace
 from spark_llm.stats import OF_THE_SERVERS, Counts
 
@@ -70,7 +71,7 @@ class Rows:
 
     frame: DataFrame
     names: Sequence[str]
-    parts: Mapping[str, plan.Part]
+    parts: Mapping[str, Part]
     """By the name of the new column."""
     extras: Sequence[str]
     row_hash: str
@@ -83,10 +84,30 @@ class Requests:
 
     frame: DataFrame
     """`part`, IDENTITY, the `rows` that it stands for, their extras, and its `request` or its `stored` record."""
-    parts: Sequence[plan.Part]
+    parts: Sequence[Part]
     count: int
     rows: int
     load: plan.Load
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Rows that a verb asks about on its way to a result. A later stage reuses their answers."""
+
+    rows: DataFrame
+    recipe: Recipe
+    column: str = "_spark_llm_answer"
+    """The name under which each row gets its `details`."""
+    counts_as_rows: bool = True
+    """False for rows that are not the user's, such as a document's chunks. Their tokens count all the same."""
+
+
+@dataclass(frozen=True)
+class Answered:
+    frame: DataFrame
+    """A stage's rows, with their `details` in a last column."""
+    rows: int
+    """How many of them had a prompt."""
 
 
 @dataclass(frozen=True)
@@ -96,10 +117,6 @@ class Tally:
     counts: Counter[str]
     refused_rows: int = 0
     """Those that failed before they became a request."""
-
-    @classmethod
-    def of_columns(cls, outcomes: Sequence[Outcome]) -> Tally:
-        return cls(sum((outcome.counts for outcome in outcomes), Counter()))
 
 
 class Runner:
@@ -115,7 +132,7 @@ class Runner:
         self._began = time.monotonic()
         self._held = ExitStack()
         self._sent_aside = 0
-        self._stages: list[plan.Part] = []
+        self._stages: list[Part] = []
 
     def __enter__(self) -> Runner:
         try:
@@ -129,6 +146,8 @@ class Runner:
         self._held.__exit__(None if error is None else type(error), error, None)
         if ours := unwrap(error):
             raise ours from None
+        if error and jobs.LACKS_OUR_MODULE.search(str(error)):
+            raise ConfigError(jobs.other_release("An executor has another release of spark_llm")) from error
         if error and _COPY_IS_LOST in str(error):
             raise SparkLLMError(
                 "The executors that held this call's answers were lost. Make the call again with checkpoint=, which "
@@ -154,33 +173,29 @@ class Runner:
         self.resolve(requests := self.requests(rows))
         return self.attach(rows, [self.answers(requests, part) for part in requests.parts])
 
-    def answer_stage(self, df: DataFrame, recipe: Recipe) -> DataFrame:
-        """The rows of one stage of a call, with their `details` in a last column. Later stages may reuse them."""
-        rows = self.read(df, {"_spark_llm_answer": recipe})
+    def ask(self, stage: Stage) -> Answered:
+        """Gets an answer for each of a stage's rows, from the store or else from the model."""
+        rows, sent_before = self.read(stage.rows, {stage.column: stage.recipe}), self._sending.sent.requests
         self.resolve(requests := self.requests(rows))
         self._stages += requests.parts
-        return self.stage(rows, requests)
-
-    def answer_aside(self, df: DataFrame, recipe: Recipe) -> DataFrame:
-        """The same for rows that are not the user's table, and are not counted as its rows."""
-        before = self._sending.sent.requests
-        answered = self.answer_stage(df, recipe)
-        self._sent_aside += self._sending.sent.requests - before
-        return answered
-
-    def count_as_asked(self, rows: int) -> None:
-        """Rows for which only requests aside were sent, and that must not count as reused."""
-        self._sent_aside -= rows
+        if not stage.counts_as_rows:
+            self._sent_aside += self._sending.sent.requests - sent_before
+        (part,) = requests.parts
+        frame = self.joined(rows, [self.answers(requests, part)])
+        changed = F.raise_error(as_raised_in_task(SparkLLMError(CHANGED)))
+        answer = F.when(F.col("is_missing"), changed).otherwise(F.col(part.name("answer")))
+        frame = frame.select(*(f"c{at}" for at in range(len(rows.names))), answer).toDF(*rows.names, stage.column)
+        return Answered(frame, requests.rows)
 
     def read(self, df: DataFrame, recipes: Mapping[str, Recipe], extras: Mapping[str, Column] | None = None) -> Rows:
         """Once, since rand() or an unordered limit would give other rows the second time.
 
         `extras` are more columns of each request, named by the caller.
         """
-        parts = plan.parts_of(recipes, self.deployment.info.identity)
-        frame = self.workspace.keep_input(plan.keyed(df, parts, self.store.earlier_keys, extras))
+        parts = parts_of(recipes, self.deployment.info.identity)
+        frame = self.workspace.keep(plan.keyed(df, parts, self.store.earlier_keys, extras), is_users_query=True)
         own = [f"c{at}" for at in range(len(df.columns))]
-        row_hash = plan.row_hash(frame, [*own, *(name for part in parts for name in part.identity)])
+        row_hash = sql_row_hash(frame, [*own, *(name for part in parts for name in part.identity)])
         size = " + ".join(f"sum(octet_length({part.name('request')}) + {_BYTES_A_ROW})" for part in parts)
         found = self.workspace.totals(frame, rows="count(*)", hashes=f"sum({row_hash})", size=size)
         self.workspace.fit_to(found.size or 0, self.deployment.capacity.slots)
@@ -194,19 +209,19 @@ class Runner:
         aggregates = ["count(*) as rows", "first(request) as request", *(f"min({one}) as {one}" for one in rows.extras)]
         frame = each.groupBy(*identity).agg(*map(F.expr, aggregates))
         if found := [one for part in parts if (one := self._stored(rows, part)) is not None]:
-            frame = frame.join(plan.union(found).hint("merge"), identity, "left")
+            frame = frame.join(union(found).hint("merge"), identity, "left")
             frame = plan.without_answered(frame, parts)
         frame = workspace.keep(plan.with_blocks(frame))
         count, asked, *measures = workspace.totals(frame, count="count(*)", rows="sum(rows)", **plan.MEASURES)
         return Requests(frame, parts, count, asked or 0, plan.Load.of(*measures))
 
-    def _stored(self, rows: Rows, part: plan.Part) -> DataFrame | None:
+    def _stored(self, rows: Rows, part: Part) -> DataFrame | None:
         names = [name for name in (*IDENTITY, "earlier_keys") if part.name(name) in rows.frame.columns]
         wanted = rows.frame.selectExpr(*(f"{part.name(name)} as {name}" for name in names))
         found = self.store.lookup(part, wanted, rows.checksum.rows)
         earlier = [new for one in self._stages if one.task == part.task for new in self.store.committed(one)]
         if earlier:
-            new = plan.union([records.select(*RECORD) for records in earlier])
+            new = union([records.select(*RECORD) for records in earlier])
             if found is not None:
                 new = found.unionByName(new.join(found.hint("merge"), list(IDENTITY), "left_anti"))
             found = new
@@ -214,11 +229,8 @@ class Runner:
             return None
         return found.selectExpr(f"{part.number} as part", *IDENTITY, f"struct({', '.join(RECORD)}) as stored")
 
-    def resolve(self, requests: Requests, some: DataFrame | None = None, *, is_limited: bool = True) -> None:
-        """Gets answers for those that have none: for all of them, or for `some` rows of their frame.
-
-        `is_limited` says whether max_requests holds for them.
-        """
+    def resolve(self, requests: Requests, some: DataFrame | None = None) -> None:
+        """Sends the requests that have no answer: all of them, or those among `some` rows of their frame."""
         load = requests.load
         if some is not None and load.requests:
             load = plan.Load.of(*self.workspace.totals(some, **plan.MEASURES))
@@ -226,7 +238,8 @@ class Runner:
             return
         self.store.explain(requests.parts, load.requests)
         sent, limit = self._sending.sent.requests, self._settings.max_requests
-        if is_limited and limit is not None and sent + load.requests > limit:
+        needs_requests = any(part.recipe.needs_a_request for part in requests.parts)
+        if needs_requests and limit is not None and sent + load.requests > limit:
             so_far = f", after the {sent:,} that it has sent" if sent else ""
             raise OverMaxRequests(
                 f"The call needs {counted(load.requests, 'more request' if sent else 'request')}{so_far}, and "
@@ -241,7 +254,7 @@ class Runner:
         unanswered = (requests.frame if some is None else some).where("request is not null")
         self._sending.send(unanswered, load, requests.parts)
 
-    def answers(self, requests: Requests, part: plan.Part) -> DataFrame:
+    def answers(self, requests: Requests, part: Part) -> DataFrame:
         """IDENTITY, and the `details` as `answer`, for each request of a part that has an answer so far."""
         records = [new.selectExpr(*RECORD, "false as is_stored") for new in self.store.committed(part)]
         if "stored" in requests.frame.columns:
@@ -250,7 +263,7 @@ class Runner:
         if not records:
             nulls = [f"cast(null as {kind}) as {name}" for name, kind in RECORD.items()]
             records.append(self._spark.range(0).selectExpr(*nulls, "false as is_stored"))
-        return corrections.corrected(plan.union(records), part.recipe).select(
+        return corrections.corrected(union(records), part.recipe).select(
             *IDENTITY, columns.details(part.recipe, self.store.open_calls()).alias("answer")
         )
 
@@ -279,27 +292,22 @@ class Runner:
         is_missing = f"array_contains(array({lacking}), true) as is_missing"
         return frame.selectExpr(*own, *(part.name("answer") for part in parts), "1 as weight", "hash", is_missing)
 
-    def stage(self, rows: Rows, requests: Requests) -> DataFrame:
-        """The rows with their `details`, for a later stage of the call to read."""
-        frame = self.joined(rows, [self.answers(requests, part) for part in requests.parts])
-        changed = F.raise_error(as_raised_in_task(SparkLLMError(CHANGED)))
-        answers = [
-            F.when(F.col("is_missing"), changed).otherwise(F.col(part.name("answer"))) for part in requests.parts
-        ]
-        return frame.select(*(f"c{at}" for at in range(len(rows.names))), *answers).toDF(*rows.names, *rows.parts)
+    def attach(self, rows: Rows, answers: Sequence[DataFrame], *, refused_rows: int = 0) -> Result:
+        """Finishes a call that adds columns. `answers` has a frame for each part, and `refused_rows` is Tally's."""
 
-    def attach(self, rows: Rows, answers: Sequence[DataFrame]) -> Result:
-        """The last step. `answers` has a frame for each part, as `answers()` gives them."""
+        def tally(outcomes: Sequence[Outcome]) -> Tally:
+            return Tally(sum((outcome.counts for outcome in outcomes), Counter()), refused_rows)
+
         new = {name: (part, part.recipe.options) for name, part in rows.parts.items()}
-        return self.finish(self.joined(rows, answers), rows.names, new, rows.checksum)
+        return self.finish(self.joined(rows, answers), rows.names, new, rows.checksum, tally)
 
     def finish(
         self,
         frame: DataFrame,
         names: Sequence[str],
-        new: Mapping[str, tuple[plan.Part, Options]],
+        new: Mapping[str, tuple[Part, Options]],
         seen: Checksum,
-        tally: Callable[[Sequence[Outcome]], Tally] = Tally.of_columns,
+        tally: Callable[[Sequence[Outcome]], Tally],
     ) -> Result:
         """Secures a frame as `joined` gives it, checks that it stands for the rows that were read, and counts."""
         aggregates = {"rows": "sum(weight)", "hashes": "sum(hash)", "missing": "count_if(is_missing)"}
@@ -323,8 +331,8 @@ class Runner:
         shown = secured.withColumns({answer: F.col(answer).dropFields("origin") for answer in answers})
         return Result(shown, names, {name: options for name, (_, options) in new.items()}, outcomes)
 
-    def part_of(self, recipe: Recipe) -> plan.Part:
-        (part,) = plan.parts_of({"answer": recipe}, self.deployment.info.identity)
+    def part_of(self, recipe: Recipe) -> Part:
+        (part,) = parts_of({"answer": recipe}, self.deployment.info.identity)
         return part
 
     def secure(self, frame: DataFrame, **aggregates: str) -> tuple[DataFrame, Row]:
@@ -346,24 +354,36 @@ class Runner:
         """
         self.store.close()
         monitor, sent = self._backend.monitor(fresh=True), self._sending.sent
-        heard, true = Counter(monitor.counts.by_call.get(self._call)), Counter(tally.counts)
-        with_request = true["rows"] - true["skipped"] - true["classifier_rows"] - tally.refused_rows
+        reported_by_tasks = Counter(monitor.counts.by_call.get(self._call))
+        counted_in_result = Counter(tally.counts)
+        with_request = (
+            counted_in_result["rows"]
+            - counted_in_result["skipped"]
+            - counted_in_result["classifier_rows"]
+            - tally.refused_rows
+        )
         sent_for_rows = sent.requests - self._sent_aside
-        true["reused_rows"] += max(0, with_request - sent_for_rows) + min(sent.cached, sent_for_rows)
+        counted_in_result["reused_rows"] += max(0, with_request - sent_for_rows) + min(sent.cached, sent_for_rows)
         for name, tokens in (("prompt_tokens", sent.prompt_tokens), ("completion_tokens", sent.completion_tokens)):
-            true[name] = heard[name] if heard["rows"] >= sent.requests else max(heard[name], tokens)
-        names = {*true, *heard}.difference(OF_THE_SERVERS)
+            counted_in_result[name] = (
+                reported_by_tasks[name]
+                if reported_by_tasks["rows"] >= sent.requests
+                else max(reported_by_tasks[name], tokens)
+            )
+        names = {*counted_in_result, *reported_by_tasks}.difference(OF_THE_SERVERS)
         examples = dict(outcome.example for outcome in outcomes if outcome.example)
-        monitor.add_counts(Counts({name: true[name] - heard[name] for name in names}, {}, examples))
+        monitor.add_counts(
+            Counts({name: counted_in_result[name] - reported_by_tasks[name] for name in names}, {}, examples)
+        )
         monitor.progress.update(now=True, is_lazy=False)
         meanwhile = Counter(monitor.counts.total) - self._before
-        summary = monitor.stats({**true, **{name: meanwhile[name] for name in OF_THE_SERVERS}})
+        summary = monitor.stats({**counted_in_result, **{name: meanwhile[name] for name in OF_THE_SERVERS}})
         monitor.rows_of_last_summary = summary.rows
         say = logger.warning if summary.errors or summary.lost_servers else logger.info
         say("Done in %s. %s", duration(time.monotonic() - self._began), summary)
 
 
-def _reused_by_duplicates(part: plan.Part, answers: DataFrame) -> Column:
+def _reused_by_duplicates(part: Part, answers: DataFrame) -> Column:
     """Returns the part's `details`, in which only one of the rows that share a request has paid for it."""
     answer = F.col(part.name("answer"))
     is_duplicate = F.row_number().over(Window.partitionBy(*part.identity).orderBy("hash")) > 1

@@ -24,6 +24,7 @@ from spark_llm.execution import plan
 from spark_llm.execution.records import FAILURE, to_records
 from spark_llm.requests.conditions import Conditions
 from spark_llm.requests.frames import columns
+from spark_llm.requests.frames.parts import Part
 from spark_llm.serving.driver.backends import Capacity, Deployment
 from spark_llm.serving.driver.monitor import Monitor
 from spark_llm.spark import session_settings
@@ -88,7 +89,7 @@ class Sending:
         self._call = call
         self._adding = threading.Lock()
 
-    def send(self, requests: DataFrame, load: plan.Load, parts: Sequence[plan.Part]) -> None:
+    def send(self, requests: DataFrame, load: plan.Load, parts: Sequence[Part]) -> None:
         """Where it fails with a checkpoint, it first commits the answers that have come."""
         capacity, interval = self._deployment.capacity, self._store.interval
         tasks = plan.task_count(load, capacity)
@@ -117,7 +118,7 @@ class Sending:
         ordered: DataFrame,
         load: plan.Load,
         tasks: int,
-        parts: Sequence[plan.Part],
+        parts: Sequence[Part],
         jobs: Background,
         commits: dict[Future[Any], _Commit],
     ) -> None:
@@ -156,10 +157,10 @@ class Sending:
         if has_failed and not any(commit.failure for commit in commits.values()):
             raise SparkLLMError("A task failed, and its executor was lost before it said why. Make the call again.")
 
-    def _commit(self, requests: DataFrame, parts: Sequence[plan.Part], commit: _Commit) -> None:
-        deployment, hands_in = self._deployment, self._store.interval is not None
+    def _commit(self, requests: DataFrame, parts: Sequence[Part], commit: _Commit) -> None:
+        deployment, return_partial_on_error = self._deployment, self._store.interval is not None
         recipes = [(part.recipe, Conditions(part.recipe, deployment.info)) for part in parts]
-        answer = partial(to_records, recipes, deployment.connector, self._call, hands_in)
+        answer = partial(to_records, recipes, deployment.connector, self._call, return_partial_on_error)
         with self._store.holding(requests.mapInPandas(answer, f"part int, {columns.ddl(columns.RECORD)}")) as records:
             found = self._workspace.totals(
                 records,

@@ -5,29 +5,31 @@ from __future__ import annotations
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import MISSING, dataclass, field, fields
+from dataclasses import MISSING, dataclass, field, fields, replace
 from numbers import Real
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
-from pyspark.sql import DataFrame
+from pyspark.sql import Column, DataFrame
 
-from spark_llm.errors import ConfigError, check_seconds
+from spark_llm.display import counted
+from spark_llm.errors import ConfigError, RowError, check_seconds
 from spark_llm.execution import plan
 from spark_llm.execution.outcome import Result
 from spark_llm.execution.runner import CallSettings, Requests, Runner
+from spark_llm.requests.frames import inputs
+from spark_llm.requests.frames.columns import IDENTITY
+from spark_llm.requests.frames.parts import parts_of
 from spark_llm.requests.options import Flag, check_fixed_size, checked
 from spark_llm.requests.recipe import Recipe
+from spark_llm.requests.template import Template
 from spark_llm.requests.text.packing import LEAST_CHUNK_TOKENS
 from spark_llm.serving.driver.backends import Backend, Defaults, ServedModels
+from spark_llm.serving.vllm.markers import Markers
 
 
 def argument(flag: Flag | None = None, default: Any = MISSING, *, spelt: str | None = None) -> Any:
     """A Task's field, with its flag on the command line. `spelt` is the flag's name, where that differs."""
     return field(default=default, metadata={"flag": flag, "spelt": spelt})
-
-
-def template_argument() -> Any:
-    return argument(Flag(str, "The template, such as 'Summarise: {review}'.", "TEMPLATE"), spelt="prompt")
 
 
 def output_argument(default: str) -> Any:
@@ -49,13 +51,44 @@ class Priced:
     advice: str | None = None
 
 
+def no_template() -> Any:
+    """Returns the field `template` for a verb that takes none."""
+    return field(default="", init=False)
+
+
+class ColumnNames(Protocol):
+    """How one input table spells its columns. Each method raises ConfigError for a name that it lacks."""
+
+    position: str
+    """The column that has the rows' order."""
+
+    def column(self, name: str) -> str: ...
+
+    def field(self, path: str) -> str: ...
+
+
+@dataclass(frozen=True)
+class Preview:
+    """What a call would do, as far as can be told without a server."""
+
+    headline: str
+    """`{output}` in it stands for the place of the result."""
+    prompts: Sequence[str | RowError | None]
+    """The first few. None is a row that would be skipped."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Task(ABC):
     """Making one checks its arguments, as far as that needs neither Spark nor a server."""
 
     verb: ClassVar[str]
     option_names: ClassVar[Sequence[str]]
+    command: ClassVar[str | None] = None
+    """Its name on the command line, where that is not the verb."""
+    input_structs: ClassVar[Sequence[str]] = ()
+    """The result's columns that each hold a whole row of an input."""
 
+    template: str = argument(Flag(str, "The template, such as 'Summarise: {review}'.", "TEMPLATE"), spelt="prompt")
     options: Any = field(default_factory=dict)
     """Once it is made, these are `Options` that have been checked."""
 
@@ -79,6 +112,36 @@ class Task(ABC):
     def rows(self, df: DataFrame) -> DataFrame:
         """The frame whose columns the recipes read."""
         return df
+
+    def inputs(self) -> dict[str, tuple[str, ...] | None]:
+        """Returns the fields that are read from each table, by its argument's name. None stands for lines of JSON."""
+        return {"df": Template.parse(self.template).fields if self.template else None}
+
+    def respelt(self, tables: Sequence[ColumnNames]) -> Task:
+        """Returns the task with each column spelt as its table spells it. `tables` are in the order of `inputs`."""
+        if not self.template:
+            return self
+        template, options = Template.parse(self.template), dict(self.options)
+        respelt = replace(template, fields=tuple(map(tables[0].field, template.fields)))
+        if "images" in options:
+            options["images"] = [f"`{tables[0].column(name)}`" for name in options["images"] or ()]
+        return replace(self, template=str(respelt), options=options)
+
+    def kept_columns(self, columns: Sequence[str]) -> Sequence[str]:
+        """Returns those of the input's columns that the result has too."""
+        return columns
+
+    def output_line(self) -> Column | None:
+        """Returns a row of the result as a line of a file, for a verb whose results have a format of their own."""
+        return None
+
+    def preview(self, rows: DataFrame, recipe: Recipe, count: int, characters: int) -> Preview:
+        """Returns the call's size and its first `count` prompts, of which only so many characters are needed."""
+        (part,) = parts_of({"answer": recipe}, "")
+        keyed = plan.keyed(rows, [part])
+        distinct = plan.stacked(keyed, [part], [*IDENTITY, "request"]).select(*IDENTITY).distinct().count()
+        headline = f"{counted(keyed.count(), 'row')}, {distinct:,} distinct, would be written to {{output}}."
+        return Preview(f"{headline} The first prompts:", first_prompts(rows, recipe, count))
 
     def check_input(self, rows: DataFrame, models: ServedModels | None) -> None:  # noqa: B027
         """What a command finds out from the rows themselves before it has a model loaded."""
@@ -105,12 +168,27 @@ class Task(ABC):
 
     def call(self, backend: Backend, df: DataFrame, settings: CallSettings) -> Result:
         check_frame(df)
-        rows, recipes = self.prepared(df, backend.defaults(df.sparkSession))
-        with Runner(df.sparkSession, backend, settings, self.about) as runner:
+        return self.call_prepared(backend, *self.prepared(df, backend.defaults(df.sparkSession)), settings)
+
+    def call_prepared(
+        self, backend: Backend, rows: DataFrame, recipes: Mapping[str, Recipe], settings: CallSettings
+    ) -> Result:
+        with Runner(rows.sparkSession, backend, settings, self.about) as runner:
             result = self.run(runner, rows, recipes)
             if result.error() is None:
                 runner.verdicts.accept()
             return result
+
+
+def first_prompts(rows: DataFrame, recipe: Recipe, count: int) -> list[str | RowError | None]:
+    (part,) = parts_of({"answer": recipe}, "")
+    prompts: list[str | RowError | None] = []
+    for (request,) in plan.keyed(rows, [part]).select(part.name("request")).take(count):
+        try:
+            prompts.append(recipe.shown(inputs.decode(request), Markers(())))
+        except RowError as error:
+            prompts.append(error)
+    return prompts
 
 
 def call_settings(

@@ -1,4 +1,1 @@
-"""One file for each verb. A verb over a whole table is a Task, which its method, its command and `estimate` all use.
-
-Runs on the driver.
-"""
+"""The verbs. A larger one has a folder, with all that only it uses."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from pyspark.sql import DataFrame
 
-from spark_llm.execution.task import Task, check_new_column, output_argument, template_argument
+from spark_llm.execution.task import Task, check_new_column, output_argument
 from spark_llm.requests.options import EmbedOptions, names_of
 from spark_llm.requests.pooling import VectorRecipe
 from spark_llm.requests.recipe import Recipe
@@ -21,7 +21,6 @@ class Embed(Task):
     verb = "embed"
     option_names = names_of(EmbedOptions)
 
-    template: str = template_argument()
     output: str = output_argument("embedding")
 
     def check(self) -> None:

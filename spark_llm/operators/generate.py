@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from pyspark.sql import DataFrame
 
-from spark_llm.execution.task import Task, check_new_column, output_argument, template_argument
+from spark_llm.execution.task import Task, check_new_column, output_argument
 from spark_llm.requests.options import TextOptions, names_of
 from spark_llm.requests.recipe import Recipe
 from spark_llm.requests.text_recipes import check_together, parse_template, text_recipe
@@ -18,9 +18,9 @@ class Generate(Task):
     """Add a column `answer` to every row of INPUT, and write the result to OUTPUT."""
 
     verb = "generate"
+    command = "run"
     option_names = names_of(TextOptions)
 
-    template: str = template_argument()
     output: str = output_argument("answer")
 
     def check(self) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pyspark.sql import DataFrame
 
 from spark_llm.errors import ConfigError
-from spark_llm.execution.task import Task
+from spark_llm.execution.task import Task, no_template
 from spark_llm.operators.udf.function import LLMFunction
 from spark_llm.requests.recipe import Recipe
 from spark_llm.serving.connectors import Connector
@@ -22,6 +22,7 @@ class WithColumns(Task):
     verb = "with_columns"
     option_names = ()
 
+    template: str = no_template()
     columns: Mapping[str, LLMFunction]
     connector: Connector
 

@@ -16,7 +16,8 @@ from spark_llm.requests.answer import Answer
 from spark_llm.requests.answerer import Answerer, Refused, check_size, incomplete
 from spark_llm.requests.options import request_fields
 from spark_llm.requests.recipe import Recipe
-from spark_llm.requests.template import as_text, filled
+from spark_llm.requests.template import filled
+from spark_llm.schema.json_text import as_text
 from spark_llm.schema.structured import Shape
 from spark_llm.serving.vllm import versions
 from spark_llm.transport.messages import EMBEDDINGS, SCORE, Transport

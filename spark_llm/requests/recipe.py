@@ -5,16 +5,17 @@ from __future__ import annotations
 import hashlib
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Collection
-from dataclasses import dataclass, fields
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, ClassVar, TypeVar
 
 from spark_llm import limits
 from spark_llm.requests.answer import Answer
 from spark_llm.requests.answerer import Answerer
-from spark_llm.requests.options import OPTIONS, Options
-from spark_llm.requests.template import Template, as_text, filled
+from spark_llm.requests.options import OF_FREE_ANSWERS, OPTIONS, Options
+from spark_llm.requests.template import Template, filled
+from spark_llm.schema.json_text import as_text
 from spark_llm.schema.structured import OutputSchema, Shape
 from spark_llm.serving.vllm.markers import Markers
 from spark_llm.transport.messages import Transport
@@ -38,6 +39,10 @@ class Recipe(ABC):
     schema: OutputSchema | None = None
     shots: tuple[tuple[str, str], ...] = ()
     """The option `examples` as the model gets it. Keys have the option, so our wording of it can change freely."""
+    template_in_keys: Template | None = None
+    """Stands for `template` in a checkpoint's keys, so that a verb can improve its wording without a new bill."""
+    stage_of: Recipe | None = None
+    """The recipe whose rows this one helps to answer. A checkpoint lists and forgets the two together."""
 
     name: ClassVar[str]
     arguments: ClassVar[tuple[str, ...]]
@@ -48,6 +53,14 @@ class Recipe(ABC):
     key_fields: ClassVar[tuple[str, ...]] = ()
     """The columns that go into a row's key, where those are not `fields`."""
     most_characters: ClassVar[int] = limits.ROW_CHARACTERS
+    needs_a_request: ClassVar[bool] = True
+    """False where most rows are answered without one. Those do not count towards `max_requests`."""
+    escapes_markup: ClassVar[bool] = False
+    """Whether chat markup in a value is sent as text. The releases of formats 1 and 2 sent it as it was."""
+    columns_of_older_formats: ClassVar[Mapping[str, str]] = {}
+    """In SQL, those of a record's columns that formats 1 and 2 held otherwise."""
+    faults_of_older_formats: ClassVar[tuple[str, ...]] = ()
+    """In SQL, conditions on the records that those releases got wrong for this recipe alone."""
 
     def __getstate__(self) -> dict[str, Any]:
         options = {name: value for name, value in self.options.items() if name != "where"}
@@ -136,14 +149,21 @@ class Recipe(ABC):
     def fingerprint(self, model: str, also: Collection[str] = ()) -> str:
         """A hash of what decides every row's answer, and of the options in `also`. It names a checkpoint's task."""
         options = {name: value for name, value in self.options.items() if OPTIONS[name].in_key or name in also}
+        template = self.template_in_keys or self.template
         described = {
             "model": model,
-            "template": self.template and self.template.parts,
+            "template": template and template.parts,
             "options": options,
             "per_row": [name for name in self.per_row if OPTIONS[name].in_key],
             **self._own_part_of_the_key(),
         }
         return hashlib.sha256(json.dumps(described, sort_keys=True, default=str).encode()).hexdigest()
+
+    def in_older_formats(self) -> Recipe | None:
+        """Returns the recipe under which formats 1 and 2 hold this one's answers, or None if they cannot."""
+        if any(name in self.options for name in OF_FREE_ANSWERS):
+            return None  # format 1's keys could not tell them from a plain call
+        return replace(self, template=self.template_in_keys or self.template, template_in_keys=None)
 
     def _own_part_of_the_key(self) -> dict[str, Any]:
         return {"recipe": self.name}

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from decimal import Decimal
 from typing import Any
 
 import regex  # its \w, unlike that of re, covers the vowel signs of scripts such as Hindi and Thai
@@ -107,28 +105,3 @@ def not_utf_8() -> RowError:
     return RowError(
         "bad_input", "A value is not valid UTF-8. Decode it first, as with decode(cast(x as binary), 'ISO-8859-1')."
     )
-
-
-def as_text(value: Any) -> str:
-    """Strings as they are; arrays, structs and maps as JSON; numbers without a needless exponent."""
-    if isinstance(value, str):
-        return value
-    if isinstance(value, bytes):
-        try:
-            return value.decode()
-        except UnicodeDecodeError:
-            raise not_utf_8() from None
-    if isinstance(value, list):
-        return f"[{', '.join(map(_nested, value))}]"
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{_nested(as_text(key))}: {_nested(item)}" for key, item in value.items()) + "}"
-    if value is None or isinstance(value, bool):
-        return json.dumps(value)
-    if isinstance(value, Decimal):
-        return format(value, "f" if abs(value.adjusted()) <= 38 else "g")
-    return str(value)
-
-
-def _nested(value: Any) -> str:
-    is_bare = value is None or isinstance(value, int | float | Decimal | list | dict)
-    return as_text(value) if is_bare else json.dumps(as_text(value), ensure_ascii=False)

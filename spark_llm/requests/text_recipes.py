@@ -87,11 +87,12 @@ def text_recipe(
     columns = (*per_row.values(), *map(inputs.as_column, images if isinstance(images, list | tuple) else [images]))
     recipe = TextRecipe(
         options,
-        template.between(wording.before, wording.after) if template and wording else template,
+        wording.around(template) if template and wording else template,
         per_row=tuple(per_row),
         option_columns=columns,
         schema=typed,
         shots=tuple(shots),
+        template_in_keys=wording.in_keys.around(template) if template and wording and wording.in_keys else None,
         thinking=defaults.thinking,
         server=defaults.server,
     )

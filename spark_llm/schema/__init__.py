@@ -1,0 +1,1 @@
+"""All that converts, walks or validates a schema. Only `conversion` and what it calls need Spark."""

@@ -15,10 +15,10 @@ from pyspark.sql import SparkSession, functions, types
 from spark_llm import limits
 from spark_llm.errors import ConfigError, first_line
 from spark_llm.schema import pydantic_models, schema_checks
-from spark_llm.schema.grammar import children, decodable
+from spark_llm.schema.grammar import decodable
+from spark_llm.schema.nodes import TYPE_OF_VALUE, Json, alternatives, children
 from spark_llm.schema.structured import INTEGER_BITS, OutputSchema, Shape
 
-Json = dict[str, Any]
 _SIMPLE: dict[str, tuple[types.DataType, Json]] = {
     "string": (types.StringType(), {"type": "string"}),
     "boolean": (types.BooleanType(), {"type": "boolean"}),
@@ -34,7 +34,6 @@ _SIMPLE: dict[str, tuple[types.DataType, Json]] = {
 }
 _ENVELOPES = ("response_format", "text", "format", "json_schema", "schema", "function", "parameters")
 _FROM_JSON = {"string": "string", "boolean": "boolean", "integer": "long", "number": "double"}
-_OF_VALUE = {str: "string", bool: "boolean", int: "integer", float: "number", type(None): "null"}
 
 
 def output_schema(schema: object, spark: SparkSession | None) -> OutputSchema:
@@ -241,7 +240,7 @@ def _inlined(node: Any, document: Json, within: tuple[str, ...], steps: Iterator
 def _shape_from_json(node: Any, path: str) -> Shape:
     if not isinstance(node, dict) or "allOf" in node or "prefixItems" in node:
         raise _unsupported(path, "is a tuple, a blend or of any type", "Give it one type.")
-    if options := node.get("anyOf") or node.get("oneOf"):
+    if options := alternatives(node):
         shapes = [
             _shape_from_json(one, path) for one in options if not isinstance(one, dict) or one.get("type") != "null"
         ]
@@ -251,7 +250,7 @@ def _shape_from_json(node: Any, path: str) -> Shape:
             raise _unsupported(path, "is a union of types, and a column has one", "Use one optional field for each.")
         return shapes[0]
     values = node.get("enum") or ([node["const"]] if "const" in node else [])
-    named = node.get("type") or [_OF_VALUE.get(type(value), "any") for value in values]
+    named = node.get("type") or [TYPE_OF_VALUE.get(type(value), "any") for value in values]
     kinds = ({named} if isinstance(named, str) else set(named)) - {"null"}
     kinds = {"number"} if kinds == {"integer", "number"} else kinds
     if len(kinds) != 1 or kinds == {"any"}:

@@ -10,7 +10,8 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-Json = dict[str, Any]
+from spark_llm.schema.nodes import Json, children, rewritten
+
 _KEPT = (
     *("type", "enum", "const", "anyOf", "oneOf", "title", "description"),
     *("properties", "required", "additionalProperties", "minProperties", "maxProperties"),
@@ -30,19 +31,6 @@ _CLASS = rf"\[-?(?:{_RANGE}|(?!-){_LITERAL}|[.+*?()|$])+-?\]"
 _REPEAT = r"(?:[*+?]|\{\d+(?:,\d*)?\})?"
 _ATOM = rf"(?:{_CLASS}|{_LITERAL}){_REPEAT}"
 _EXACT_PATTERN = re.compile(rf"\^(?:{_ATOM}|\((?:\?:)?(?:{_ATOM}|\|)+\){_REPEAT})+\$")
-
-
-def children(node: Json, change: Callable[[Any], Any]) -> Json:
-    """The node with `change` applied to each schema directly inside it."""
-    changed = dict(node)
-    for key, value in node.items():
-        if key in ("properties", "patternProperties"):
-            changed[key] = {name: change(child) for name, child in value.items()}
-        elif key in ("anyOf", "oneOf", "allOf", "prefixItems"):
-            changed[key] = [change(child) for child in value]
-        elif key in ("items", "additionalProperties", "propertyNames", "not", "contains", "if", "then", "else"):
-            changed[key] = change(value)
-    return changed
 
 
 def decodable(node: Any) -> Any:
@@ -67,14 +55,14 @@ def decodable(node: Any) -> Any:
     return children(kept, decodable)
 
 
-def for_old_versions(node: Any) -> Any:
-    """They refuse a whole schema for a format, or for a rule about keys. A pattern stands in for a date."""
-    if not isinstance(node, dict):
-        return node
-    kept = {key: value for key, value in node.items() if key not in _REFUSED_BY_OLD_VERSIONS}
-    if node.get("format") == "date":
-        kept["pattern"] = f"^{_DATE}$"
-    return children(kept, for_old_versions)
+def for_old_versions(schema: Json) -> Json:
+    """Leaves out formats and rules about keys, for which they refuse a whole schema. A pattern stands for a date."""
+
+    def change(node: Json) -> Json:
+        kept = {key: value for key, value in node.items() if key not in _REFUSED_BY_OLD_VERSIONS}
+        return {**kept, "pattern": f"^{_DATE}$"} if node.get("format") == "date" else kept
+
+    return dict(rewritten(schema, change))
 
 
 def _integer_bounds(node: Json) -> Json:

@@ -8,6 +8,8 @@ from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
+from spark_llm.schema.nodes import alternatives
+
 _TRUTH = {
     **dict.fromkeys(("0", "off", "f", "false", "n", "no"), False),
     **dict.fromkeys(("1", "on", "t", "true", "y", "yes"), True),
@@ -24,7 +26,7 @@ def coerced(value: Any, node: Any) -> Any:
     """The value as the type that the schema names, where Pydantic would convert it; else as it is."""
     if value is None or not isinstance(node, dict):
         return value
-    if options := [one for one in node.get("anyOf") or node.get("oneOf") or () if one.get("type") != "null"]:
+    if options := [one for one in alternatives(node) if one.get("type") != "null"]:
         return coerced(value, options[-1] if options[0].get("type") == "integer" else options[0])
     if isinstance(value, dict):
         item = node.get("additionalProperties")

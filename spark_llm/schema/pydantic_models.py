@@ -13,8 +13,8 @@ from typing import Any
 from pyspark import cloudpickle
 
 from spark_llm.errors import ConfigError, first_line
+from spark_llm.schema.nodes import Json
 
-Json = dict[str, Any]
 DIGITS = "x-decimal-digits"
 _registry_lock = threading.Lock()
 

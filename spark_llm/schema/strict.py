@@ -6,13 +6,12 @@ import json
 from decimal import Decimal
 from typing import Any
 
-from spark_llm.requests.template import as_text
-from spark_llm.schema.grammar import Json, children
+from spark_llm.schema.json_text import as_text
+from spark_llm.schema.nodes import TYPE_OF_VALUE, Json, alternatives, rewritten, takes_null, with_all_required
 
 _ROOT = "value"
 _FORMATS = ("date", "duration", "email", "uuid", "ipv4", "ipv6")
 _MOST_LEVELS = 10
-_TYPE_OF_VALUE = {str: "string", bool: "boolean", int: "integer", float: "number", type(None): "null"}
 
 
 class StrictSchema:
@@ -26,10 +25,10 @@ class StrictSchema:
         if self._is_wrapped:
             root = {"type": "object", "properties": {_ROOT: root}, "required": [_ROOT], "additionalProperties": False}
         is_strict = _can_be_strict(root, _MOST_LEVELS)
-        schema = _with_lists_of_types(_strict(root) if is_strict else root)
+        schema = rewritten(rewritten(root, _strict) if is_strict else root, _with_list_of_types)
         named = {
             "name": "answer",
-            "schema": schema if with_patterns else _without_patterns(schema),
+            "schema": schema if with_patterns else rewritten(schema, _without_pattern),
             "strict": is_strict,
         }
         return {"response_format": {"type": "json_schema", "json_schema": named}}
@@ -50,34 +49,17 @@ class StrictSchema:
         return json.dumps(value, ensure_ascii=False) if isinstance(value, str) else as_text(value)
 
 
-def _options(node: Json) -> list[Json]:
-    return node.get("anyOf") or node.get("oneOf") or []
-
-
-def takes_null(node: Json) -> bool:
-    kind = node.get("type")
-    return (
-        "null" in (kind if isinstance(kind, list) else [kind])
-        or None in node.get("enum", ())
-        or any(map(takes_null, _options(node)))
-    )
-
-
 def _can_be_strict(node: Any, levels: int) -> bool:
     if not isinstance(node, dict) or node.get("additionalProperties") or "propertyNames" in node or levels < 0:
         return False
     inside = [*node.get("properties", {}).values(), *([node["items"]] if "items" in node else [])]
     return all(_can_be_strict(one, levels - 1) for one in inside) and all(
-        _can_be_strict(one, levels) for one in _options(node)
+        _can_be_strict(one, levels) for one in alternatives(node)
     )
 
 
-def _strict(node: Any) -> Any:
-    if not isinstance(node, dict):
-        return node
-    strict = {
-        key: value for key, value in children(node, _strict).items() if key not in ("minProperties", "maxProperties")
-    }
+def _strict(node: Json) -> Json:
+    strict = {key: value for key, value in node.items() if key not in ("minProperties", "maxProperties")}
     if "oneOf" in strict:
         strict["anyOf"] = strict.pop("oneOf")
     if strict.get("format") not in _FORMATS:
@@ -85,21 +67,14 @@ def _strict(node: Any) -> Any:
     if "const" in strict:
         strict["enum"] = [strict.pop("const")]
     if "enum" in strict and "type" not in strict:
-        kinds = list(dict.fromkeys(_TYPE_OF_VALUE[type(value)] for value in strict["enum"]))
+        kinds = list(dict.fromkeys(TYPE_OF_VALUE[type(value)] for value in strict["enum"]))
         strict["type"] = kinds if kinds[1:] else kinds[0]
-    if fields := strict.get("properties"):
-        for name in fields.keys() - set(node.get("required", ())):
-            fields[name] = fields[name] if takes_null(fields[name]) else {"anyOf": [fields[name], {"type": "null"}]}
-        strict.update(required=list(fields), additionalProperties=False)
-    return strict
+    return {**with_all_required(strict), "additionalProperties": False} if strict.get("properties") else strict
 
 
-def _with_lists_of_types(node: Any) -> Any:
+def _with_list_of_types(node: Json) -> Json:
     """Writes options as `"type": [t, "null"]`, since Databricks refuses anyOf. The reply is validated as declared."""
-    if not isinstance(node, dict):
-        return node
-    node = children(node, _with_lists_of_types)
-    if not (options := _options(node)):
+    if not (options := alternatives(node)):
         return node
     merged: Json = {}
     for option in options:
@@ -122,15 +97,12 @@ def _values(node: Json) -> list[Any]:
 
 
 def _types(node: Json) -> list[str]:
-    kind = node.get("type") or [_TYPE_OF_VALUE[type(value)] for value in _values(node)] or "object"
+    kind = node.get("type") or [TYPE_OF_VALUE[type(value)] for value in _values(node)] or "object"
     return kind if isinstance(kind, list) else [kind]
 
 
-def _without_patterns(node: Any) -> Any:
-    """Moves each pattern into the description, where the model may still see it."""
-    if not isinstance(node, dict):
-        return node
-    node = children(node, _without_patterns)
+def _without_pattern(node: Json) -> Json:
+    """Moves a pattern into the description, where the model may still see it."""
     if pattern := node.pop("pattern", None):
         node["description"] = f"{node.get('description', '')} It must match {pattern}".strip()
     return node
@@ -140,7 +112,7 @@ def without_added_nulls(value: Any, node: Any) -> Any:
     """A field that was optional and could not be null is left out again, so that it gets its default."""
     if not isinstance(node, dict):
         return value
-    for option in _options(node):
+    for option in alternatives(node):
         value = without_added_nulls(value, option)
     if isinstance(value, list):
         return [without_added_nulls(item, node.get("items")) for item in value]

@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import dataclasses
 import datetime
 import decimal
+import enum
+import io
 import json
 import math
+import pickle
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from decimal import Decimal
 from functools import cached_property
 from typing import Any
 
 from dateutil.parser import isoparse
 
-from spark_llm.errors import RowError
-from spark_llm.schema import lenient_json, validators
+from spark_llm.errors import ConfigError, RowError
+from spark_llm.schema import lenient_json
 from spark_llm.schema.validation import SchemaValidator, refuse_constant
 
 INTEGER_BITS = {"byte": 8, "short": 16, "integer": 32, "long": 64}
@@ -59,7 +64,7 @@ class OutputSchema:
 
     def parse(self, text: str) -> Any:
         """A timestamp without an offset stays without one, for the session's zone to settle."""
-        exact = validators.validated(self._model, text) if self.pickled_model else self._validated(text)
+        exact = _validated_by_model(self._model, text) if self.pickled_model else self._validated(text)
         try:
             return _convert(exact, self.shape)
         except (ValueError, ArithmeticError) as error:
@@ -86,7 +91,7 @@ class OutputSchema:
 
     @cached_property
     def _model(self) -> Any:
-        return self.pickled_model and validators.load_model(self.pickled_model)
+        return self.pickled_model and _load_model(self.pickled_model)
 
     @cached_property
     def _validator(self) -> SchemaValidator:
@@ -167,3 +172,57 @@ def with_timestamps(value: Any, shape: Shape, change: Callable[[datetime.datetim
     if shape.item is not None:
         return [with_timestamps(item, shape.item, change) for item in value]
     return change(value, shape.kind) if shape.kind in TIMESTAMPS else value
+
+
+class _Unpickler(pickle.Unpickler):
+    def persistent_load(self, left_out: Any) -> None:
+        return None
+
+
+def _load_model(pickled: bytes) -> Any:
+    try:
+        return _Unpickler(io.BytesIO(pickled)).load()
+    except Exception as error:
+        raise ConfigError(
+            f"The executors cannot load the schema's validators: {type(error).__name__}: {error}. Install what they "
+            "import on the executors, with the driver's version of Pydantic."
+        ) from None
+
+
+def _validated_by_model(model: Any, text: str) -> Any:
+    """The reply as the validators leave it, in the terms of JSON."""
+    try:
+        instance = model.model_validate_json(text) if hasattr(model, "model_validate_json") else model.parse_raw(text)
+    except Exception as error:  # a validator may raise anything
+        problems = error.errors() if hasattr(error, "errors") else []
+        said = "; ".join(f"{'.'.join(map(str, one['loc']))}: {one['msg']}" for one in problems) or repr(error)
+        raise RowError(
+            "invalid_output", f"The answer fails Pydantic's validation. The validator said: {said}"
+        ) from None
+    return _as_json(instance)
+
+
+def _as_json(value: Any) -> Any:
+    """Not Pydantic's own dump, whose serializers and exclusions would not fit the column's type."""
+    kind = type(value)
+    if (fields := getattr(kind, "model_fields", None) or getattr(kind, "__fields__", None)) is not None:
+        if "__root__" in fields or getattr(kind, "__pydantic_root_model__", False):
+            return _as_json(getattr(value, next(iter(fields))))
+        return {_name_in_schema(name, field): _as_json(getattr(value, name)) for name, field in fields.items()}
+    if dataclasses.is_dataclass(kind):
+        return {field.name: _as_json(getattr(value, field.name)) for field in dataclasses.fields(kind)}
+    if isinstance(value, dict):
+        return {str(_as_json(key)): _as_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        return [_as_json(item) for item in value]
+    if isinstance(value, enum.Enum):
+        return _as_json(value.value)
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
+    return value if value is None or isinstance(value, str | int | float | Decimal) else str(value)
+
+
+def _name_in_schema(name: str, field: Any) -> str:
+    alias = getattr(field, "validation_alias", None) or field.alias
+    names = getattr(alias, "choices", [alias])
+    return next((one for one in names if isinstance(one, str)), name)

@@ -1,0 +1,1 @@
+"""Starts, watches and reaches servers. What lies directly here serves the driver and the executors alike."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pickle
+import re
 import secrets
 import threading
 import time
@@ -12,6 +13,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from spark_llm._version import __version__
 from spark_llm.errors import ConfigError, SparkLLMError, unwrapping, without_footer
 from spark_llm.spark import spark_internals
 from spark_llm.spark.executors import Layout
@@ -21,6 +23,7 @@ from spark_llm.spark.spark_internals import is_connect
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
 
+LACKS_OUR_MODULE = re.compile(r"No module named 'spark_llm\.|Can't get attribute '\w+' on <module 'spark_llm")
 _NEEDED_MODULES = (
     *("spark_llm", "aiohttp", "httpx", "huggingface_hub", "jsonschema", "msgspec", "packaging"),
     *("pandas", "prometheus_client", "psutil", "pyarrow", "pynvml", "regex", "scipy", "sklearn", "tenacity", "uvloop"),
@@ -162,8 +165,8 @@ def run_tasks(
         raise error
     if missing := [result for result in results if isinstance(result, str)]:
         raise MissingPackages(
-            f"{missing[0]} Install spark-llm-batch on the executors, or ship an environment that has it with "
-            "--archives and set PYSPARK_PYTHON. --py-files brings spark_llm but not its dependencies."
+            f"{missing[0]} Install spark-llm-batch {__version__} on the executors, or ship an environment that has "
+            "it with --archives and set PYSPARK_PYTHON. --py-files brings spark_llm but not its dependencies."
         )
     return [result for result in results if result is not None]
 
@@ -177,7 +180,7 @@ def _or_its_error(function: Callable[[], Any]) -> Any:
 
 def _self_contained(payload: bytes) -> Callable[[], bytes]:
     """A task that an executor can load without spark_llm, so that it can say what it lacks."""
-    modules = _NEEDED_MODULES
+    modules, version = _NEEDED_MODULES, __version__
 
     def task() -> bytes:
         import importlib.util
@@ -185,16 +188,41 @@ def _self_contained(payload: bytes) -> Callable[[], bytes]:
         import socket
         import sys
 
-        missing = [name for name in modules if importlib.util.find_spec(name) is None]
-        if not missing:
+        if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
+            problem = f"lacks {', '.join(missing)}"
+        elif (found := importlib.import_module("spark_llm").__version__) != version:
+            problem = f"has spark_llm {found}, and the driver has {version}"
+        else:
             return pickle.dumps(pickle.loads(payload)())
         from pyspark import BarrierTaskContext, TaskContext
 
         if isinstance(context := TaskContext.get(), BarrierTaskContext):
             context.allGather("")  # the other tasks wait for every one
-        return pickle.dumps(f"{sys.executable} on {socket.gethostname()} lacks {', '.join(missing)}.")
+        return pickle.dumps(f"{sys.executable} on {socket.gethostname()} {problem}.")
 
     return task
+
+
+def other_release(finding: str) -> str:
+    return f"{finding}, and the driver has {__version__}. Install spark-llm-batch {__version__} on the executors."
+
+
+def only_on_this_release(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Wraps a function, so that an executor with another release says so before it fails to unpickle our classes."""
+    from pyspark import cloudpickle
+
+    payload, version = cloudpickle.dumps(function), __version__
+    message = other_release("This executor has spark_llm {}")
+
+    def checked(argument: Any) -> Any:
+        import importlib
+        import pickle
+
+        if (found := importlib.import_module("spark_llm").__version__) != version:
+            raise RuntimeError(message.format(found))
+        return pickle.loads(payload)(argument)
+
+    return checked
 
 
 def on_each_executor(

@@ -37,7 +37,7 @@ class Workspace:
         # A second copy of what was paid for outlasts the loss of an executor.
         self.paid_for = StorageLevel.DISK_ONLY if self.cluster.manager == "local" else StorageLevel.DISK_ONLY_2
         self.has_many_rounds = False
-        """Whether the call asks again and again, so that answers must be held as `carry` holds them."""
+        """Whether the call asks again and again, so that its answers must be kept without their lineage."""
         self._held = held
         self._size = 0
         self._partitions: int | None = None
@@ -58,22 +58,26 @@ class Workspace:
             )
         self.has_many_rounds = True
 
-    def keep_input(self, df: DataFrame) -> DataFrame:
-        """A copy of the user's own query, which is planned under the user's own settings."""
-        return self._held.enter_context(executor_copies.kept(df, instead=self.elsewhere))
+    def keep(
+        self, frame: DataFrame, level: StorageLevel = StorageLevel.DISK_ONLY, *, is_users_query: bool = False
+    ) -> DataFrame:
+        """Returns a copy that is made at its first use, and lasts until the call ends.
 
-    def keep(self, frame: DataFrame, level: StorageLevel = StorageLevel.DISK_ONLY) -> DataFrame:
-        """A copy that is made at its first use, and lasts until the call ends."""
+        The user's own query is planned under the user's own settings.
+        """
+        if is_users_query:
+            return self._held.enter_context(executor_copies.kept(frame, level, self.elsewhere))
         return self._held.enter_context(self.kept(frame, level))
 
     @contextmanager
     def kept(self, frame: DataFrame, level: StorageLevel = StorageLevel.DISK_ONLY) -> Iterator[DataFrame]:
+        """Yields a copy that lasts until the `with` block ends."""
         with ExitStack() as held:
             with self.planning():
                 copy = held.enter_context(executor_copies.kept(frame, level, self.elsewhere))
             yield copy
 
-    def carry(self, frame: DataFrame) -> DataFrame:
+    def keep_without_lineage(self, frame: DataFrame) -> DataFrame:
         """A copy of what one round hands to the next. It has no lineage, which would grow with each of them.
 
         It cannot be computed again, so it goes to the checkpoint, or else to two executors.
@@ -85,11 +89,6 @@ class Workspace:
             copy = self._held.enter_context(executor_copies.without_lineage(frame, self.paid_for, _no_place))
         self.count(copy)
         return copy
-
-    def detached(self, frame: DataFrame) -> DataFrame:
-        """A copy on the executors that outlasts the call."""
-        with self.planning():
-            return executor_copies.detached(frame, self.paid_for)
 
     def planned(self, frame: DataFrame) -> DataFrame:
         """For an action that follows, so that in a small call it takes one job."""

@@ -1,5 +1,6 @@
 import pytest
 
+from tests.laws import counting_model
 from tests.support import control, simulated, spark_session
 
 CAPACITY = 16
@@ -28,3 +29,9 @@ def server(_manager):
 @pytest.fixture
 def llm(_manager, server):
     return _manager
+
+
+@pytest.fixture(scope="module")
+def model():
+    with counting_model() as server:
+        yield server

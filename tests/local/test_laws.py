@@ -9,15 +9,9 @@ from pyspark.sql import functions as F
 
 from spark_llm import Endpoint, InferenceError
 from tests import query_law
-from tests.laws import BAD, counting_model, law, said_to
+from tests.laws import BAD, law, said_to
 from tests.query_law import Query
 from tests.support import of, prompts
-
-
-@pytest.fixture(scope="module")
-def model():
-    with counting_model() as server:
-        yield server
 
 
 @pytest.fixture(scope="module")

@@ -279,6 +279,28 @@ def test_executors_without_spark_llm_get_it_shipped(tmp_path, bare_environment, 
     )
 
 
+def test_executors_with_an_older_release_are_refused_by_name(tmp_path, bare_environment):
+    folder, packages = bare_environment
+    (packages / "spark_llm").mkdir()
+    (packages / "spark_llm/__init__.py").write_text('__version__ = "0.1.0"')
+    succeeds(
+        f"""
+        import pytest
+        from spark_llm import ConfigError, Endpoint
+        os.environ["PYSPARK_PYTHON"] = {str(folder / "bin/python")!r}
+        with spark_session("local[1]") as spark, simulated_endpoint(".") as url:
+            df, fix = numbered(spark, 1, 1), "Install spark-llm-batch 0[.]"
+            with pytest.raises(ConfigError, match=f"has spark_llm 0.1.0, and the driver has .*{{fix}}"):
+                simulated(spark).start()
+            with pytest.raises(ConfigError, match=f"another release.*{{fix}}"):
+                Endpoint(url).generate(df, "{{prompt}}")
+            with pytest.raises(Exception, match=f"has spark_llm 0.1.0.*{{fix}}"):
+                answers(df, Endpoint(url).udf()("prompt"))
+        """,
+        cwd=tmp_path,
+    )
+
+
 @pytest.mark.slow
 def test_a_hostile_inherited_environment(tmp_path):
     long_folder = tmp_path / ("deep" * 40)

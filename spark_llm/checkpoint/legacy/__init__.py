@@ -1,0 +1,1 @@
+"""The readers of formats 1 and 2."""

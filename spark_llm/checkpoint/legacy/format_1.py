@@ -12,9 +12,9 @@ from typing import Any
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 
-from spark_llm.execution.plan import RowValues
 from spark_llm.log import logger
 from spark_llm.requests.frames import inputs
+from spark_llm.requests.frames.parts import RowValues
 from spark_llm.requests.recipe import Recipe
 from spark_llm.requests.text.recipe import TextRecipe
 from spark_llm.serving.connectors import SupervisorConnector

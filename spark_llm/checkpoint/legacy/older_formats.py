@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -12,14 +12,10 @@ from pyspark.sql import functions as F
 
 from spark_llm.checkpoint.folder import Folder
 from spark_llm.checkpoint.legacy import format_1
-from spark_llm.execution.plan import RowValues
-from spark_llm.operators.batch.recipe import RequestRecipe
-from spark_llm.operators.extract.recipes import DocumentRecipe
-from spark_llm.operators.summarize.recipes import PartRecipe
 from spark_llm.requests.conditions import OPTIONS_OF_SOME_ROWS
 from spark_llm.requests.frames import inputs
 from spark_llm.requests.frames.columns import IS_SKIPPED, RECORD, ddl
-from spark_llm.requests.options import OF_FREE_ANSWERS
+from spark_llm.requests.frames.parts import RowValues
 from spark_llm.requests.recipe import Recipe
 from spark_llm.requests.text.recipe import TextRecipe
 from spark_llm.serving.driver.backends import Deployment
@@ -46,13 +42,10 @@ class OlderFormats:
         self._folder = folder
         self._deployment = deployment
 
-    def sources(self, recipe: Recipe) -> list[Source]:
-        if isinstance(recipe, DocumentRecipe) or any(name in recipe.options for name in OF_FREE_ANSWERS):
-            return []  # format 1's keys could not tell them from a plain call
-        if isinstance(recipe, TextRecipe):
-            if recipe.correction and (recipe.earlier_template or recipe.shots):
-                return []  # their probabilities are of another wording, and do not compare with new ones
-            recipe = replace(recipe, template=recipe.earlier_template or recipe.template)
+    def sources(self, current: Recipe) -> list[Source]:
+        """Returns the tasks of older formats that may hold answers for the recipe."""
+        if (recipe := current.in_older_formats()) is None:
+            return []
         given = [name for name in OPTIONS_OF_SOME_ROWS if name in recipe.options]
         subsets = [some for count in range(len(given) + 1) for some in itertools.combinations(given, count)]
         model = self._deployment.info.identity
@@ -72,7 +65,7 @@ class OlderFormats:
         """Null for a row that those releases did not send as it was."""
         is_sound = ~row.keyed.startswith(inputs.IS_REFUSED) & (row.keyed != inputs.NO_VALUES)
         keeps_markup = recipe.options.get("chat") is False and recipe.is_whole_prompt
-        if isinstance(recipe, TextRecipe | RequestRecipe) and not keeps_markup:
+        if recipe.escapes_markup and not keeps_markup:
             is_sound &= ~row.keyed.rlike(markers.COMMON)
         if source.format == 1:
             return F.when(is_sound, format_1.key(source.task, row, recipe))
@@ -93,8 +86,7 @@ class OlderFormats:
             "error_message": "if(error_kind in ('too_long', 'bad_input'), 'The row was refused. The server said: ', '')"
             " || error_message",
         }
-        if isinstance(recipe, RequestRecipe):
-            changed.update(extras="'{\"status\":' || text || '}'", text="string(null)")
+        changed.update(recipe.columns_of_older_formats)
         # They sort before today's commits, so that an answer which has been used stays the one that is used.
         return stored.selectExpr(*(f"{changed.get(name, name)} as {name}" for name in RECORD), "' ' || file as commit")
 
@@ -108,6 +100,5 @@ def without_parts_for_wholes(records: DataFrame, recipe: Recipe) -> DataFrame:
         wrong.append("error_kind <=> 'invalid_output' and startswith(error_message, 'The answer is not JSON')")
     else:
         wrong.append(f"error_kind is null and {_IS_CUT} and (value = '' or not {_IS_AT_USERS_LIMIT})")
-    if isinstance(recipe, PartRecipe):
-        wrong.append(r"error_kind is null and value not rlike '\\S'")
+    wrong += recipe.faults_of_older_formats
     return records.where(" and ".join(f"not coalesce({condition}, false)" for condition in wrong))

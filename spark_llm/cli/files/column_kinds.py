@@ -7,7 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from spark_llm.requests.template import as_text
+from spark_llm.schema.json_text import as_text
 
 Kind = Any
 """None while only nulls have been seen, a key of `_TYPES`, a list of its items' kind, or a dict of its fields'."""

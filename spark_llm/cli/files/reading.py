@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import pyarrow as pa
@@ -23,23 +23,22 @@ from spark_llm.cli.files.places import KINDS, TABLE_LOGS, Place, missing_package
 from spark_llm.cli.files.record_files import POSITION, RecordFile, Rules, check_columns
 from spark_llm.cli.files.text_files import TextFile
 from spark_llm.errors import ConfigError, did_you_mean, first_line
-from spark_llm.execution import plan
-from spark_llm.requests.template import Template
 from spark_llm.spark import executor_copies
 from spark_llm.spark.executors import read_settings
 from spark_llm.spark.file_system import files_under
+from spark_llm.spark.frames import union
 
 _FIRST_NAME = re.compile(r"`((?:[^`]|``)+)`|[^.]+")
 
 
 class Input:
-    def __init__(self, place: Place, config: Config, template: Template | None, flag: str = "--encoding") -> None:
-        """Without a template it reads lines. A local CSV or JSON file is checked now, before Spark starts.
+    def __init__(self, place: Place, config: Config, fields: Sequence[str] | None, flag: str = "--encoding") -> None:
+        """Without `fields` it reads lines. A local CSV or JSON file is checked now, before Spark starts.
 
         `flag` is the one that names this input's encoding.
         """
-        wanted = [field.replace("`", "") for field in template.fields] if template else ()
-        format = place.format if template else "lines"
+        wanted = [field.replace("`", "") for field in fields or ()]
+        format = "lines" if fields is None else place.format
         self._place = place
         self._rules = Rules(format, wanted, config.encoding, config.separator, config.names, config.limit, flag)
         self._is_text = format in ("csv", "json", "lines")
@@ -100,29 +99,32 @@ def _from_driver(spark: SparkSession, file: RecordFile) -> Iterator[DataFrame]:
             if frames[1:]:  # a small file stays with the driver, which outlasts executors
                 frames[-1] = executor_copies.detached(frames[-1], StorageLevel.DISK_ONLY_2)
                 frames[-1].count()
-        yield spark.read.parquet(f"file://{folder}") if is_one_machine else plan.union(frames)
+        yield spark.read.parquet(f"file://{folder}") if is_one_machine else union(frames)
 
 
-def fit_template(template: Template, columns: list[str], name: str) -> str:
-    """The template with each field spelt as the input spells it, whatever the case and the spaces."""
-    return str(replace(template, fields=tuple(fit_field(field, columns, name) for field in template.fields)))
+@dataclass
+class Spellings:
+    """An input's column names. It finds a name whatever its case and its spaces."""
 
+    columns: list[str]
+    source: str
+    position: str = POSITION
 
-def fit_field(field: str, columns: list[str], source: str) -> str:
-    head = _FIRST_NAME.match(field)
-    assert head
-    # A column whose whole name matches, dots and all, comes before a nested field.
-    wanted, rest = (field, "") if _like(field, columns) else (head[1] or head[0], field[head.end() :])
-    return f"`{fit_name(wanted, columns, source).replace('`', '``')}`{rest}"
+    def column(self, name: str) -> str:
+        if len(found := _like(name, self.columns)) != 1:
+            problem = "has several columns like" if found else "has no column"
+            listed = ", ".join(self.columns[:30])
+            raise ConfigError(
+                f"{self.source} {problem} {name!r}.{did_you_mean(name, self.columns)} Its columns: {listed}."
+            )
+        return found[0]
 
-
-def fit_name(wanted: str, columns: list[str], source: str) -> str:
-    if len(found := _like(wanted, columns)) != 1:
-        problem = "has no column" if not found else "has several columns like"
-        raise ConfigError(
-            f"{source} {problem} {wanted!r}.{did_you_mean(wanted, columns)} Its columns: {', '.join(columns[:30])}."
-        )
-    return found[0]
+    def field(self, path: str) -> str:
+        head = _FIRST_NAME.match(path)
+        assert head
+        # A column whose whole name matches, dots and all, comes before a nested field.
+        name, rest = (path, "") if _like(path, self.columns) else (head[1] or head[0], path[head.end() :])
+        return f"`{self.column(name).replace('`', '``')}`{rest}"
 
 
 def _like(name: str, columns: list[str]) -> list[str]:

@@ -19,7 +19,7 @@ from spark_llm.cli.files.json_records import JsonRecords, Record
 from spark_llm.cli.files.text_files import TextFile
 from spark_llm.errors import ConfigError
 from spark_llm.log import logger
-from spark_llm.requests.template import as_text
+from spark_llm.schema.json_text import as_text
 
 POSITION = "_spark_llm_position"
 AS_TYPED = "_spark_llm_as_typed"

@@ -26,7 +26,7 @@ from spark_llm.cli.files.places import FORMATS, Place
 from spark_llm.cli.files.record_files import AS_TYPED, POSITION
 from spark_llm.errors import ConfigError
 from spark_llm.requests.frames.inputs import named
-from spark_llm.requests.template import as_text
+from spark_llm.schema.json_text import as_text
 
 _PARTITION_BYTES = 16 << 20
 # What a spreadsheet would run as a formula. A plain negative number is only a number.

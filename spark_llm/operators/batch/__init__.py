@@ -1,0 +1,1 @@
+"""`batch`: requests and results in OpenAI's batch format."""

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import msgspec
 
@@ -51,6 +51,11 @@ class RequestRecipe(Recipe):
     result = Shape("string")
     stored_as = "text"
     is_greedy = False
+    escapes_markup = True
+    columns_of_older_formats: ClassVar[Mapping[str, str]] = {
+        "extras": "'{\"status\":' || text || '}'",
+        "text": "string(null)",
+    }
     most_characters = 2 * limits.LINE_CHARACTERS  # its lines have been held to their own limit
 
     @property

@@ -15,7 +15,7 @@ from spark_llm import limits
 from spark_llm.errors import ConfigError, did_you_mean
 from spark_llm.execution.outcome import Result
 from spark_llm.execution.runner import Runner
-from spark_llm.execution.task import Priced, Task
+from spark_llm.execution.task import Priced, Task, no_template
 from spark_llm.log import logger
 from spark_llm.operators.batch.lines import IS_TOO_LONG, Line, read_line
 from spark_llm.operators.batch.recipe import RequestRecipe
@@ -38,6 +38,8 @@ class Batch(Task):
 
     verb = "batch"
     option_names = names_of(BatchOptions)
+
+    template: str = no_template()
 
     def check(self) -> None:
         """It has only options."""
@@ -67,6 +69,17 @@ class Batch(Task):
             raise ConfigError(f"No line of the input can run. The first: {first.problem}")
         if models:
             _stood_in_for(_named_models(rows).collect(), models)
+
+    def output_line(self) -> Column:
+        """Returns a line of OpenAI's batch format. The body is JSON already, and goes into it as it is."""
+
+        def members(*names: str) -> Column:
+            return F.regexp_replace(F.to_json(F.struct(*names), {"ignoreNullFields": "false"}), r"\}\z", "")
+
+        body = F.coalesce(F.regexp_replace("response.body", r"[\r\n]", ""), F.lit("null"))
+        response = F.concat(members("response.status_code", "response.request_id"), F.lit(',"body":'), body, F.lit("}"))
+        response = F.when(F.col("response").isNotNull(), response).otherwise("null")
+        return F.concat(members("id", "custom_id", "error"), F.lit(',"response":'), response, F.lit("}"))
 
     def priced(self, runner: Runner, df: DataFrame, recipes: Mapping[str, Recipe]) -> Priced:
         return super().priced(runner, *_for_the_served_model(runner, df, recipes))
@@ -116,7 +129,7 @@ def _stood_in_for(named: Sequence[Row], models: ServedModels) -> str | None:
 def _for_the_served_model(
     runner: Runner, df: DataFrame, recipes: Mapping[str, Recipe]
 ) -> tuple[DataFrame, dict[str, Recipe]]:
-    df, models = runner.workspace.keep_input(df), runner.deployment.models
+    df, models = runner.workspace.keep(df, is_users_query=True), runner.deployment.models
     other = _stood_in_for(_named_models(df).collect(), models) if models else None
     if other and models:
         logger.warning("The lines name the model %r, which is not served. %s answers them.", other, models.names[0])

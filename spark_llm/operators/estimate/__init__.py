@@ -1,0 +1,1 @@
+"""`estimate`: what any verb would cost."""

@@ -21,6 +21,7 @@ from spark_llm.execution.task import Task, call_settings, check_frame
 from spark_llm.operators.catalog import TASKS
 from spark_llm.operators.estimate import trial
 from spark_llm.operators.with_columns import WithColumns
+from spark_llm.requests.frames.parts import Part
 from spark_llm.requests.recipe import Recipe
 from spark_llm.serving.connectors import Connector
 from spark_llm.serving.driver.backends import Backend
@@ -130,7 +131,7 @@ def _task(backend: Backend, df: DataFrame, template: Any, verb: str | None, argu
     if verb not in TASKS:
         raise ConfigError(f"verb must be one of {', '.join([*TASKS, WithColumns.verb])}, not {verb!r}.")
     kind = TASKS[verb]
-    names = {one.name for one in fields(kind)} - {"options"}
+    names = {one.name for one in fields(kind) if one.init} - {"options"}
     own = {name: value for name, value in {**arguments, "template": template}.items() if name in names}
     if "output" in names:
         own.setdefault("output", "_spark_llm_answer")  # a column of the usual name is no obstacle to an estimate
@@ -141,7 +142,7 @@ def _task(backend: Backend, df: DataFrame, template: Any, verb: str | None, argu
     return kind(**own, options=options)
 
 
-def _of_part(runner: Runner, requests: Requests, part: plan.Part) -> tuple[dict[str, float], str | None, str | None]:
+def _of_part(runner: Runner, requests: Requests, part: Part) -> tuple[dict[str, float], str | None, str | None]:
     """What its unanswered requests would cost, any advice, and one of them."""
     workspace, deployment = runner.workspace, runner.deployment
     unanswered = requests.frame.where(f"part = {part.number} and request is not null")

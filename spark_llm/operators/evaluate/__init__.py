@@ -1,0 +1,1 @@
+"""`evaluate`: compares columns with the truth. It needs no model."""

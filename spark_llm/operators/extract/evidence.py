@@ -9,7 +9,7 @@ import msgspec
 
 from spark_llm.operators.extract.fields import Path, leaves, spelt
 from spark_llm.operators.extract.quotes import Searchable, spellings
-from spark_llm.requests.template import as_text
+from spark_llm.schema.json_text import as_text
 from spark_llm.schema.structured import Shape
 
 _TEXT, _OFFSET = Shape("string"), Shape("integer")

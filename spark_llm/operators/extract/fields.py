@@ -9,16 +9,21 @@ from decimal import Decimal
 from typing import Any
 
 from spark_llm.errors import RowError
-from spark_llm.requests.template import as_text
-from spark_llm.schema.grammar import Json, children
-from spark_llm.schema.strict import takes_null, without_added_nulls
-from spark_llm.schema.structured import OutputSchema, Shape, storable
+from spark_llm.schema.json_text import as_text
+from spark_llm.schema.nodes import (
+    Json,
+    children,
+    non_null,
+    or_null,
+    rewritten,
+    schema_at,
+    takes_null,
+    with_all_required,
+)
+from spark_llm.schema.strict import without_added_nulls
+from spark_llm.schema.structured import OutputSchema, storable
 
 Path = tuple[str | int, ...]
-_KINDS = {"string": "text", "boolean": "true or false", "date": "date as YYYY-MM-DD"}
-_KINDS.update(dict.fromkeys(("timestamp", "timestamp_ntz"), "date and time as YYYY-MM-DDThh:mm:ss"))
-_KINDS.update(dict.fromkeys(("byte", "short", "integer", "long"), "whole number"))
-_KINDS.update(dict.fromkeys(("float", "double", "decimal"), "number"))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,17 +62,11 @@ class FieldSchema(OutputSchema):
         except (ValueError, RecursionError) as error:
             raise RowError("invalid_output", f"The answer is not JSON: {error}.") from None
 
-    def listed(self) -> str:
-        """Each field, with its type and its description."""
-        if self.shape.kind == "struct":
-            return _listed(self.declared, self.shape)
-        return _listed({"properties": {"answer": self.declared}}, Shape("struct", {"answer": self.shape}))
-
     def description_of(self, path: Path) -> str | None:
         node = self.declared
         for step in path:
-            node = _inside(node, step)
-        description: str | None = node.get("description") or _main(node).get("description")
+            node = schema_at(node, step)
+        description: str | None = node.get("description") or non_null(node).get("description")
         return description
 
 
@@ -88,27 +87,11 @@ def spelt(path: Path) -> str:
     return "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path).removeprefix(".")
 
 
-def _main(node: Any) -> Json:
-    """Of an optional value, the type that is not null."""
-    options = node.get("anyOf") or node.get("oneOf") or () if isinstance(node, dict) else ()
-    return next((_main(one) for one in options if one.get("type") != "null"), node if isinstance(node, dict) else {})
-
-
-def _inside(node: Json, step: str | int) -> Json:
-    node = _main(node)
-    inner = (
-        node.get("items")
-        if isinstance(step, int)
-        else node.get("properties", {}).get(step, node.get("additionalProperties"))
-    )
-    return inner if isinstance(inner, dict) else {}
-
-
 def _quote_names(node: Json) -> dict[str, str]:
     """Plain text is its own quote. A number, a date or a label may be spelt otherwise in the document."""
     names, properties = {}, node.get("properties", {})
     for name, child in properties.items():
-        main = _main(child)
+        main = non_null(child)
         kinds = main.get("type") if isinstance(main.get("type"), list) else [main.get("type")]
         is_plain = "string" in kinds and not ("enum" in main or main.get("format") == "date" or "pattern" in main)  # type: ignore[operator]
         if not is_plain and not {"object", "array"} & set(kinds):  # type: ignore[arg-type]
@@ -118,26 +101,21 @@ def _quote_names(node: Json) -> dict[str, str]:
     return names
 
 
-def _or_null(node: Json) -> Json:
-    return node if takes_null(node) else {"anyOf": [node, {"type": "null"}]}
+def _asked_for(schema: Json, has_quotes: bool) -> Any:
+    """Requires every field, since a model skips optional ones without a look at them."""
+    return rewritten(schema, lambda node: with_all_required(_with_quote_fields(node) if has_quotes else node))
 
 
-def _asked_for(node: Any, has_quotes: bool) -> Any:
-    """Left to itself, a model skips optional fields without a look at them."""
-    if not isinstance(node, dict):
+def _with_quote_fields(node: Json) -> Json:
+    """Adds an optional field for a quote after each field that needs one."""
+    if not (quotes := _quote_names(node)):
         return node
-    asked, quotes = (
-        children(node, lambda child: _asked_for(child, has_quotes)),
-        _quote_names(node) if has_quotes else {},
-    )
-    if not node.get("properties"):
-        return asked
     properties = {}
-    for name, child in asked["properties"].items():
-        properties[name] = child if name in node.get("required", ()) else _or_null(child)
+    for name, child in node["properties"].items():
+        properties[name] = child
         if name in quotes:
-            properties[quotes[name]] = _or_null({"type": "string"})
-    return {**asked, "properties": properties, "required": list(properties)}
+            properties[quotes[name]] = or_null({"type": "string"})
+    return {**node, "properties": properties}
 
 
 def _all_optional(node: Any) -> Any:
@@ -149,51 +127,35 @@ def _all_optional(node: Any) -> Any:
         return node
     node = children(node, _all_optional)
     if node.get("properties"):
-        node["properties"] = {name: _or_null(child) for name, child in node["properties"].items()}
+        node["properties"] = {name: or_null(child) for name, child in node["properties"].items()}
     return node
 
 
 def _completed(value: Any, node: Json) -> Any:
-    main = _main(node)
+    main = non_null(node)
     if value is None and not takes_null(node):
         value = [] if "items" in main else {} if main.get("type") == "object" else None
     if not isinstance(value, dict):
         return value
     required = main.get("required", ())
-    lacks_a_must = any(value.get(name) is None and not takes_null(_inside(main, name)) for name in required)
-    if lacks_a_must and takes_null(node) and not any(leaves(value)):
+    lacks_required_field = any(value.get(name) is None and not takes_null(schema_at(main, name)) for name in required)
+    if lacks_required_field and takes_null(node) and not any(leaves(value)):
         return None
     each = {name: value.get(name) for name in (*value, *required)}
     return {
-        name: item if item is None and name not in required else _completed(item, _inside(main, name))
+        name: item if item is None and name not in required else _completed(item, schema_at(main, name))
         for name, item in each.items()
     }
 
 
 def _without_quotes(value: Any, node: Json, path: Path, quotes: dict[Path, str]) -> Any:
     if isinstance(value, list):
-        return [_without_quotes(item, _inside(node, at), (*path, at), quotes) for at, item in enumerate(value)]
+        return [_without_quotes(item, schema_at(node, at), (*path, at), quotes) for at, item in enumerate(value)]
     if not isinstance(value, dict):
         return storable(value) if isinstance(value, str) else value
-    names = _quote_names(_main(node))
+    names = _quote_names(non_null(node))
     quotes.update(
         {(*path, name): storable(value[key]) for name, key in names.items() if isinstance(value.get(key), str)}
     )
     own = {storable(name): item for name, item in value.items() if name not in names.values()}
-    return {name: _without_quotes(item, _inside(node, name), (*path, name), quotes) for name, item in own.items()}
-
-
-def _listed(node: Json, shape: Shape) -> str:
-    listed = []
-    for name, part in shape.fields.items():
-        child, words = _inside(node, name), []
-        description = child.get("description") or _main(child).get("description")
-        while part.item:
-            words.append("list of" if part.kind == "array" else "object of any keys, each with")
-            child, part = _inside(child, 0 if part.kind == "array" else ""), part.item
-        if labels := [as_json(label) for label in _main(child).get("enum", ()) if label is not None]:
-            words.append(f"one of {', '.join(labels)}")
-        else:
-            words.append(_KINDS.get(part.kind) or f"object with {_listed(child, part)}")
-        listed.append(f"{name} ({' '.join(words)}{f': {description}' if description else ''})")
-    return ", ".join(listed)
+    return {name: _without_quotes(item, schema_at(node, name), (*path, name), quotes) for name, item in own.items()}

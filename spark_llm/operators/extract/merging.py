@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from spark_llm.operators.extract.evidence import Trace
 from spark_llm.operators.extract.fields import Path, leaves
-from spark_llm.requests.template import as_text
+from spark_llm.schema.json_text import as_text
 
 
 @dataclass(frozen=True)

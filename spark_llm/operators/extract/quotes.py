@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from spark_llm.requests.template import as_text
+from spark_llm.schema.json_text import as_text
 
 _IS_SPACE = np.zeros(sys.maxunicode + 1, bool)
 _IS_SPACE[[code for code in range(0x3001) if chr(code).isspace()]] = True

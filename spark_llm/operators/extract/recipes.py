@@ -20,11 +20,12 @@ from spark_llm.operators.extract.merging import Piece
 from spark_llm.requests.answer import Answer
 from spark_llm.requests.answerer import Answerer
 from spark_llm.requests.recipe import Recipe
-from spark_llm.requests.template import Template, as_text
+from spark_llm.requests.template import Template
 from spark_llm.requests.text import packing
 from spark_llm.requests.text.generation import USUAL_TOKENS, TextAnswerer
 from spark_llm.requests.text.prompts import Row, read_row
 from spark_llm.requests.text.recipe import TextRecipe
+from spark_llm.schema.json_text import as_text
 from spark_llm.schema.structured import Shape
 from spark_llm.serving.vllm.markers import Markers
 from spark_llm.transport.messages import Transport
@@ -71,6 +72,9 @@ class DocumentRecipe(TextRecipe):
     def answerer(self, transport: Transport) -> DocumentAnswerer:
         return DocumentAnswerer(self, transport)
 
+    def in_older_formats(self) -> None:
+        """They are older than this verb."""
+
     def _own_part_of_the_key(self) -> dict[str, Any]:
         columns = self.fields if self.has_evidence else None  # the evidence names them
         return {
@@ -93,7 +97,7 @@ class _OfChunks(Recipe):
     @classmethod
     def of(cls, document: DocumentRecipe) -> Any:
         options: Any = {name: value for name, value in document.options.items() if name != "where"}
-        return cls(options, document=document)
+        return cls(options, document=document, stage_of=document)
 
     @property
     def is_greedy(self) -> bool:
@@ -129,6 +133,7 @@ class MergeRecipe(_OfChunks):
     """From a list of ChunkAnswers to the document's answer."""
 
     name = "merge chunks"
+    needs_a_request = False
 
     @classmethod
     def of(cls, document: DocumentRecipe) -> Any:
@@ -200,10 +205,10 @@ class DocumentAnswerer(TextAnswerer):
         for at in (at for at in range(len(sizes)) if at not in short and row.texts[at]):
             start, before = 0, ""
             for part in await packing.pack([row.texts[at]], budget, self._tokens):
-                texts = [
-                    before + part if other == at else text * (other in short) for other, text in enumerate(row.texts)
-                ]
-                offsets = [(start - len(before)) * (other == at) for other in range(len(texts))]
+                texts = [text if other in short else "" for other, text in enumerate(row.texts)]
+                texts[at] = before + part
+                offsets = [0] * len(texts)
+                offsets[at] = start - len(before)
                 chunks.append(Chunk([*texts, *values[len(texts) :]], offsets, start if before else 0))
                 start, before = start + len(part), packing.overlap(part, len(part) * repeated // budget)
         return chunks

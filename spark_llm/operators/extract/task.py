@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+import msgspec
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from spark_llm.display import counted
-from spark_llm.errors import ConfigError
+from spark_llm.errors import ConfigError, RowError
 from spark_llm.execution import plan
+from spark_llm.execution.cutting import Cut, cut_texts
 from spark_llm.execution.outcome import Result
-from spark_llm.execution.runner import Requests, Runner
+from spark_llm.execution.runner import Requests, Runner, Stage
 from spark_llm.execution.task import (
     Priced,
     Task,
@@ -21,14 +23,12 @@ from spark_llm.execution.task import (
     check_new_column,
     chunk_tokens_argument,
     output_argument,
-    template_argument,
 )
 from spark_llm.log import logger
-from spark_llm.operators.extract import documents
+from spark_llm.operators.extract import wording
 from spark_llm.operators.extract.fields import FieldSchema
 from spark_llm.operators.extract.recipes import ChunkRecipe, DocumentRecipe, MergeRecipe
-from spark_llm.operators.extract.wording import wording
-from spark_llm.requests.frames import columns
+from spark_llm.requests.frames import columns, inputs
 from spark_llm.requests.frames.columns import IDENTITY
 from spark_llm.requests.frames.fixed_texts import refuse_fields_in
 from spark_llm.requests.options import OF_FREE_ANSWERS, Flag, TextOptions, names_of
@@ -36,8 +36,10 @@ from spark_llm.requests.recipe import Recipe
 from spark_llm.requests.text.recipe import TextRecipe
 from spark_llm.requests.text_recipes import check_together, parse_template, text_recipe
 from spark_llm.schema.conversion import output_schema
+from spark_llm.serving.connectors import Connector
 from spark_llm.serving.driver.backends import Defaults
 from spark_llm.spark import session_settings
+from spark_llm.transport.messages import Transport
 
 _SMALLEST_USUAL_CONTEXT = 2048
 
@@ -49,7 +51,6 @@ class Extract(Task):
     verb = "extract"
     option_names = names_of(TextOptions, but=("choices", "truncate", *OF_FREE_ANSWERS))
 
-    template: str = template_argument()
     output: str = output_argument("fields")
     instruction: str | None = argument(Flag(str, "More for the model to know, beside the fields.", "TEXT"), None)
     evidence: bool = argument(Flag(bool, "Add a column with the place of each value in the text."), False)
@@ -65,16 +66,17 @@ class Extract(Task):
             raise ConfigError("instruction must be a string, and evidence True or False.")
 
     def recipes(self, df: DataFrame, defaults: Defaults) -> dict[str, Recipe]:
-        for name in (self.output, f"{self.output}_evidence")[: 1 + self.evidence]:
-            check_new_column(name, df.columns)
+        check_new_column(self.output, df.columns)
+        if self.evidence:
+            check_new_column(f"{self.output}_evidence", df.columns)
         refuse_fields_in("instruction", self.instruction, df.columns)
         declared = output_schema(self.options["schema"], defaults.spark)
         template = parse_template(self.template, self.options)
 
         def recipe_for(schema: FieldSchema) -> TextRecipe:
-            return text_recipe(
-                template, {**self.options, "schema": schema}, defaults, wording(schema, self.instruction)
-            )
+            around = wording.for_the_model(schema, self.instruction)
+            around = replace(around, in_keys=wording.in_keys(schema, self.instruction))
+            return text_recipe(template, {**self.options, "schema": schema}, defaults, around)
 
         whole = recipe_for(FieldSchema.of(declared, has_quotes=self.evidence))
         of_chunks = recipe_for(FieldSchema.of(declared, has_quotes=True).for_chunks())
@@ -89,10 +91,12 @@ class Extract(Task):
         (part,), (wholes, chunks) = requests.parts, self._split(runner, requests)
         runner.resolve(requests, None if chunks is None else wholes)
         answers = runner.answers(requests, part)
+        failed_in_chunks = 0
         if chunks is not None:
             assert isinstance(part.recipe, DocumentRecipe)
-            answers = answers.unionByName(_of_long_documents(runner, chunks, part.recipe))
-        result = runner.attach(rows, [answers])
+            of_long_ones, failed_in_chunks = _of_long_documents(runner, chunks, part.recipe)
+            answers = answers.unionByName(of_long_ones)
+        result = runner.attach(rows, [answers], refused_rows=failed_in_chunks)
         if not self.evidence:
             return result
         _report_evidence(runner, result)
@@ -136,27 +140,27 @@ class Extract(Task):
             return requests.frame, None
         with session_settings.tuned(workspace.spark, session_settings.for_requests(load.mean_bytes * load.skew, 1)):
             spread = doubtful.repartition(min(load.requests, deployment.capacity.slots), *IDENTITY)
-            chunks = workspace.keep(documents.chunks(spread, recipe, deployment.connector))
+            chunks = workspace.keep(_chunks_of(spread, recipe, deployment.connector))
             if not workspace.totals(chunks, chunks="count(*)").chunks:
                 return requests.frame, None
         long = chunks.where("number = 0").select(*IDENTITY)
         return workspace.keep(requests.frame.join(long.hint("merge"), list(IDENTITY), "left_anti")), chunks
 
 
-def _of_long_documents(runner: Runner, chunks: DataFrame, recipe: DocumentRecipe) -> DataFrame:
-    """Each one's IDENTITY and `answer`. One with a failed chunk has that chunk's error, and is not merged."""
-    answered = runner.answer_aside(chunks, ChunkRecipe.of(recipe)).withColumnRenamed("_spark_llm_answer", "chunk")
+def _of_long_documents(runner: Runner, chunks: DataFrame, recipe: DocumentRecipe) -> tuple[DataFrame, int]:
+    """Returns each document's IDENTITY and `answer`, and how many have failed in a chunk that was paid for.
+
+    A document with a failed chunk has that chunk's error, and is not merged.
+    """
+    answered = runner.ask(Stage(chunks, ChunkRecipe.of(recipe), "chunk", counts_as_rows=False)).frame
     in_order = "array_join(sort_array(collect_list(struct(number, chunk.value))).value, ',')"
     aggregates = F.expr(f"concat('[', {in_order}, ']') as json"), F.expr("min(chunk.error) as error")
     each = runner.workspace.keep(answered.groupBy(*IDENTITY).agg(*aggregates, *columns.costs_of_parts("chunk")))
-    rows = runner.read(each.where("error is null").drop("error"), {"answer": MergeRecipe.of(recipe)})
-    runner.resolve(requests := runner.requests(rows), is_limited=False)  # most merges send nothing
-    runner.count_as_asked(runner.workspace.totals(each, failed="count_if(error is not null and not all_reused)").failed)
-    failed = runner.failure(recipe, F.col("error"), F.concat_ws(" ", "key", "draw")).withField("reused", F.lit(True))
-    both = runner.stage(rows, requests).unionByName(
-        each.where("error is not null").withColumn("answer", failed).drop("error")
-    )
-    return both.select(*IDENTITY, columns.with_costs_of_parts(F.col("answer")).alias("answer"))
+    merged = runner.ask(Stage(each.where("error is null").drop("error"), MergeRecipe.of(recipe), "answer")).frame
+    failure = runner.failure(recipe, F.col("error"), F.concat_ws(" ", "key", "draw")).withField("reused", F.lit(True))
+    failed = each.where("error is not null").withColumn("answer", failure).drop("error")
+    answers = merged.unionByName(failed).select(*IDENTITY, columns.with_costs_of_parts(F.col("answer")).alias("answer"))
+    return answers, runner.workspace.totals(each, failed="count_if(error is not null and not all_reused)").failed
 
 
 def _report_evidence(runner: Runner, result: Result) -> None:
@@ -171,3 +175,22 @@ def _report_evidence(runner: Runner, result: Result) -> None:
         )
     else:
         logger.info("%s, all found in the text.", counted(found.given or 0, "quote"))
+
+
+def _chunks_of(requests: DataFrame, recipe: DocumentRecipe, connector: Connector) -> DataFrame:
+    """Returns each chunk's `number`, the Chunk as `json`, and its document's IDENTITY. One that fits has no chunks."""
+
+    def cutter(transport: Transport) -> Cut:
+        answerer, encode = recipe.answerer(transport), msgspec.json.Encoder(decimal_format="number").encode
+
+        async def cut(request: list[str]) -> list[str]:
+            try:
+                return [encode(one).decode() for one in await answerer.chunks(inputs.decode(*request))]
+            except RowError:  # it goes as a whole, and fails there or is split when it is refused
+                return []
+
+        return cut
+
+    return cut_texts(requests.selectExpr(*IDENTITY, "array(request) as texts"), cutter, connector).withColumnRenamed(
+        "text", "json"
+    )

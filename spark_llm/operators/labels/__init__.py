@@ -1,0 +1,1 @@
+"""`classify` and `filter`, and the calibration of labels that matching uses too."""

@@ -13,7 +13,7 @@ from pyspark.sql import functions as F
 from spark_llm import limits
 from spark_llm.errors import ConfigError, InferenceError, without_quotation
 from spark_llm.execution import plan
-from spark_llm.execution.runner import Runner
+from spark_llm.execution.runner import Runner, Stage
 from spark_llm.log import logger
 from spark_llm.operators.labels.cascade.targets import Array
 from spark_llm.requests.frames import inputs
@@ -63,7 +63,7 @@ def correction(
     from spark_llm.operators.labels import calibration  # SciPy takes half a second to load
 
     rows, asking = rows_to_ask(runner.workspace.spark, calibrate, recipe)
-    answered = runner.answer_aside(rows, asking)
+    answered = runner.ask(Stage(rows, asking, counts_as_rows=False)).frame
     if calibrate is True:
         found = calibration.from_empty_texts(_answers(runner, answered, F.lit(""))[0])
         return Correction(found.scale, found.biases.tolist())

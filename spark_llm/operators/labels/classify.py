@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pyspark.sql import DataFrame
@@ -53,15 +53,15 @@ class Classify(Labelling):
             raise ConfigError("features is for the classifier, which only agreement= turns on. Pass agreement=0.95.")
 
     def recipes(self, df: DataFrame, defaults: Defaults) -> dict[str, Recipe]:
-        """Lists the labels before the row's text, so that the prefix cache holds them."""
         check_new_column(self.output, df.columns)
-        lines = []
-        for label in self.labels:
-            refuse_fields_in(f"The description of {label!r}", description := self._descriptions.get(label), df.columns)
-            lines.append(f"- {label}: {description}\n" if description else f"- {label}\n")
+        labels = {label: self._descriptions.get(label) for label in self.labels}
+        for label, description in labels.items():
+            refuse_fields_in(f"The description of {label!r}", description, df.columns)
         template = parse_template(self.template, self.options)
-        wording = Wording(f"Choose the label that fits best:\n{''.join(lines)}\n", "\n\nAnswer with the label alone.")
-        return {self.output: text_recipe(template, {**self.options, "choices": list(self.labels)}, defaults, wording)}
+        wording = replace(wording_for_the_model(labels), in_keys=_wording_in_keys(labels))
+        recipe = text_recipe(template, {**self.options, "choices": list(self.labels)}, defaults, wording)
+        self.scoring.check_server(recipe)
+        return {self.output: recipe}
 
     def run(self, runner: Runner, df: DataFrame, recipes: Mapping[str, Recipe]) -> Result:
         result, finding = self.labelled(runner, df, recipes)
@@ -78,6 +78,17 @@ class Classify(Labelling):
     @property
     def _descriptions(self) -> dict[str, str]:
         return dict(self.labels) if isinstance(self.labels, Mapping) else {}
+
+
+def wording_for_the_model(labels: Mapping[str, str | None]) -> Wording:
+    """Lists the labels before the row's text, so that the prefix cache holds them. It may change freely."""
+    return _wording_in_keys(labels)
+
+
+def _wording_in_keys(labels: Mapping[str, str | None]) -> Wording:
+    """Returns the wording that stands in checkpoints' keys. It must never change."""
+    lines = [f"- {label}: {description}\n" if description else f"- {label}\n" for label, description in labels.items()]
+    return Wording(f"Choose the label that fits best:\n{''.join(lines)}\n", "\n\nAnswer with the label alone.")
 
 
 def _report_labels(labels: list[str], sample: Sample, rule: Rule) -> None:

@@ -1,24 +1,25 @@
-"""What the verbs with labels share: calibration, and the cascade of `classify` and `filter`."""
+"""What `classify` and `filter` share: the cascade, and the report on the labels."""
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from functools import partial
+from typing import Any
 
 from pyspark.sql import Column, DataFrame
 
 from spark_llm.display import counted
-from spark_llm.errors import ConfigError
 from spark_llm.execution.outcome import Result
 from spark_llm.execution.runner import Runner
-from spark_llm.execution.task import Priced, Task, argument, check_share, template_argument
+from spark_llm.execution.task import Priced, Task, argument, check_share
 from spark_llm.log import logger
-from spark_llm.operators.labels import calibrating
-from spark_llm.operators.labels.cascade.loop import Finding, find_rule
+from spark_llm.operators.labels.cascade.loop import RuleSearch, find_rule
 from spark_llm.operators.labels.cascade.table import CascadeTable, classifier_input
 from spark_llm.operators.labels.cascade.targets import Rule, Target
+from spark_llm.operators.labels.scoring import Scoring, calibrate_argument, confidence_argument, only_recipe
 from spark_llm.requests.conditions import digest
 from spark_llm.requests.options import Flag
 from spark_llm.requests.recipe import Recipe
@@ -34,59 +35,43 @@ _NEARLY_ALL = 0.85
 
 @dataclass(frozen=True, kw_only=True)
 class Labelling(Task):
-    template: str = template_argument()
-    confidence: float = argument(Flag(float, "How sure the promise is. Default: 0.95.", "SHARE"), 0.95)
+    confidence: float = confidence_argument()
     features: Column | str | None = argument(Flag(str, "A column of embeddings for the classifier.", "NAME"), None)
-
-    calibrate: bool | DataFrame = argument(Flag(bool, "Take out the model's leaning towards some labels."), False)
-
-    synonyms: ClassVar[Mapping[str, str]] = {}
-    """Other ways, in lower case, in which an example or a labelled row may give a label."""
+    calibrate: bool | DataFrame = calibrate_argument()
 
     @property
+    @abstractmethod
     def target(self) -> Target | None:
-        """That of the cascade. None has the model label every row."""
-        return None
+        """What the cascade must reach. None has the model label every row."""
 
     @property
-    def needing_probabilities(self) -> str | None:
-        """The argument that does."""
-        return None if self.calibrate is False else "calibrate"
+    def scoring(self) -> Scoring:
+        return Scoring(self.calibrate)
 
     def check(self) -> None:
         parse_template(self.template, self.options)
         check_together(self.options)
         check_share("confidence", self.confidence, may_be_whole=False)
-        if not isinstance(self.calibrate, bool) and not hasattr(self.calibrate, "sparkSession"):
-            kind = type(self.calibrate).__name__
-            raise ConfigError(f"calibrate must be True, False or a Spark DataFrame of labelled rows, not a {kind}.")
+        self.scoring.check()
 
     def prepared(self, df: DataFrame, defaults: Defaults) -> tuple[DataFrame, dict[str, Recipe]]:
         rows, recipes = super().prepared(df, defaults)
-        _, recipe = _only(recipes)
+        _, recipe = only_recipe(recipes)
         if self.target:
             classifier_input(rows, recipe, self.features)
-        if self.needing_probabilities and not recipe.scores_labels:
-            raise ConfigError(
-                f"{self.needing_probabilities}= needs the labels' probabilities. Only vLLM 0.8.5 or later gives them, "
-                f"and only while the model does not think. Leave {self.needing_probabilities}= out."
-            )
-        calibrating.check(self.calibrate, recipe, self.synonyms)
+        self.scoring.check_labelled_rows(recipe)
         return rows, recipes
 
-    def correction(self, runner: Runner, recipe: TextRecipe) -> Correction | None:
-        return calibrating.correction(runner, self.calibrate, recipe, self.synonyms)
-
-    def labelled(self, runner: Runner, df: DataFrame, recipes: Mapping[str, Recipe]) -> tuple[Result, Finding]:
-        (output, recipe), target = _only(recipes), self.target
-        recipe = replace(recipe, correction=self.correction(runner, recipe))
+    def labelled(self, runner: Runner, df: DataFrame, recipes: Mapping[str, Recipe]) -> tuple[Result, RuleSearch]:
+        (output, recipe), target = only_recipe(recipes), self.target
+        recipe = self.scoring.corrected(runner, recipe)
         features = classifier_input(df, recipe, self.features) if target else None
         table = CascadeTable(runner, df, output, recipe, features, _rules_of_a_guess(target, recipe.correction))
         if table.settled_rows:
             logger.info(
                 "An earlier call has settled %s. The promise for those stands.", counted(table.settled_rows, "row")
             )
-        finding = find_rule(table, target) if target else Finding(Rule())
+        finding = find_rule(table, target) if target else RuleSearch(Rule())
         if finding.why_none:
             logger.info("%s, so the model gets every %s.", finding.why_none, "new row" if table.settled_rows else "row")
         result = table.finish(finding.rule)
@@ -119,14 +104,8 @@ class Labelling(Task):
 
     def priced(self, runner: Runner, df: DataFrame, recipes: Mapping[str, Recipe]) -> Priced:
         advice = "This is the most that it can cost. How many calls the classifier spares depends on the answers."
-        output, recipe = _only(recipes)
-        if self.needing_probabilities:  # the correction is not known yet, so any may be needed
-            recipes = {output: replace(recipe, correction=Correction())}
-        priced = replace(super().priced(runner, df, recipes), advice=advice if self.target else None)
-        if self.calibrate is False:
-            return priced
-        rows, asking = calibrating.rows_to_ask(runner.workspace.spark, self.calibrate, recipe)
-        return replace(priced, requests=[*priced.requests, runner.requests(runner.read(rows, {output: asking}))])
+        priced = self.scoring.priced(runner, recipes, partial(super().priced, runner, df))
+        return replace(priced, advice=advice if self.target else None)
 
     @property
     def about(self) -> dict[str, Any]:
@@ -139,9 +118,3 @@ def _rules_of_a_guess(target: Target | None, correction: Correction | None) -> s
     if correction:  # rounded, since another machine may fit it with other last digits
         numbers += [round(one, 4) for one in (correction.scale, *(correction.biases or ()))]
     return digest([numbers, correction and correction.threshold])
-
-
-def _only(recipes: Mapping[str, Recipe]) -> tuple[str, TextRecipe]:
-    ((output, recipe),) = recipes.items()
-    assert isinstance(recipe, TextRecipe)
-    return output, recipe

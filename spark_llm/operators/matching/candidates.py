@@ -12,7 +12,7 @@ from spark_llm.display import counted
 from spark_llm.errors import OverMaxRequests
 from spark_llm.log import logger
 from spark_llm.operators.matching.judge import PAIR, Judge
-from spark_llm.operators.matching.search.plan import Search
+from spark_llm.operators.matching.search.spark_search import Search
 from spark_llm.spark.workspace import Workspace
 
 _LEAST_ROOM = 2_000

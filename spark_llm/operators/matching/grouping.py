@@ -38,7 +38,7 @@ def groups(workspace: Workspace, judge: Judge) -> DataFrame:
             return members.select("item", "group")
         moved = members.join(_moves(approved).hint("merge"), "group", "left")
         moved = moved.selectExpr("item", "coalesce(target, group) as group")
-        members = workspace.carry(moved.selectExpr("*", "count(*) over (partition by group) as size"))
+        members = workspace.keep_without_lineage(moved.selectExpr("*", "count(*) over (partition by group) as size"))
 
 
 def _with_little_support(matches: DataFrame) -> DataFrame:

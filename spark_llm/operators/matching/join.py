@@ -12,7 +12,8 @@ from spark_llm.errors import ConfigError
 from spark_llm.execution.outcome import Result
 from spark_llm.execution.runner import Runner
 from spark_llm.execution.task import argument, check_frame, check_new_column
-from spark_llm.operators.labels.yes_or_no import probability_argument, probability_of_yes
+from spark_llm.operators.labels.scoring import Scoring
+from spark_llm.operators.labels.yes_or_no import probability_argument, probability_of_yes, scoring
 from spark_llm.operators.matching.compared import SIDES, two_tables
 from spark_llm.operators.matching.judge import Judge, Pairing
 from spark_llm.operators.matching.sides import Compared
@@ -25,10 +26,18 @@ class Join(Matching):
     """Pair the rows of INPUT with those of --right for which --prompt gets a yes."""
 
     verb = "join"
+    input_structs = SIDES
 
     right: DataFrame = argument(Flag(str, "The other table, as a path or a name like INPUT.", "PATH"))
     how: str = argument(Flag(str, "left keeps the rows without a match. Default: inner.", "inner|left"), "inner")
     probability: str | None = probability_argument()
+
+    @property
+    def scoring(self) -> Scoring:
+        return scoring(self.calibrate, self.threshold, self.probability)
+
+    def inputs(self) -> dict[str, tuple[str, ...] | None]:
+        return {**super().inputs(), "right": self.paths("right")}
 
     def check(self) -> None:
         super().check()

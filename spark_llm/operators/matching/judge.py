@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
-from spark_llm.execution import plan
 from spark_llm.execution.outcome import Outcome
-from spark_llm.execution.runner import Runner
+from spark_llm.execution.runner import Runner, Stage
 from spark_llm.log import logger
 from spark_llm.operators.matching.sides import Side
 from spark_llm.requests.frames import columns
 from spark_llm.requests.template import Template
 from spark_llm.requests.text.recipe import TextRecipe
+from spark_llm.spark.frames import union
 
 PAIR = ["left_item", "right_item"]
 # These follow the question, so the prefix cache holds the rest. A small model leans towards yes under each, which is
@@ -75,12 +75,14 @@ class Judge:
     def ask(self, pairs: DataFrame) -> DataFrame:
         """Gives the pairs with `is_yes`. They are new, and each has a `similarity` and says if a yes `is_doubtful`."""
         answered = self._workspace.keep(self._answered(pairs, self._recipe))
-        self.answers = self._workspace.carry(self.answers.unionByName(answered.select(*self.answers.columns)))
+        self.answers = self._workspace.keep_without_lineage(
+            self.answers.unionByName(answered.select(*self.answers.columns))
+        )
         return answered
 
     def share_of_yes(self, pairs: DataFrame) -> float:
         """Of pairs that stay out of the result."""
-        self._beside.append(answered := self._workspace.carry(self._answered(pairs, self._recipe)))
+        self._beside.append(answered := self._workspace.keep_without_lineage(self._answered(pairs, self._recipe)))
         return self._workspace.totals(answered, share="avg(int(is_yes))").share or 0.0
 
     def confirm(self, some: DataFrame | None = None) -> None:
@@ -98,12 +100,12 @@ class Judge:
         self.taken_back += self._workspace.count(verdicts.where("not stands"))
         checked = self.answers.join(verdicts.hint("merge"), PAIR, "left")
         changes = {"is_yes": F.coalesce("stands", "is_yes"), "is_doubtful": F.expr("is_doubtful and stands is null")}
-        self.answers = self._workspace.carry(checked.withColumns(changes).drop("stands"))
+        self.answers = self._workspace.keep_without_lineage(checked.withColumns(changes).drop("stands"))
 
     def outcome(self) -> tuple[Outcome, Counter[str]]:
         """That of the pairs' own answers, and the counts of all requests."""
         aggregates = Outcome.aggregates("answer", {})
-        everything = plan.union([frame.select("answer") for frame in (self.answers, *self._beside)])
+        everything = union([frame.select("answer") for frame in (self.answers, *self._beside)])
         own, of_all = (self._workspace.totals(frame, answer=aggregates).answer for frame in (self.answers, everything))
         options, part = self._recipe.options, self._runner.part_of(self._recipe)
         outcome = self._runner.verdicts.without_accepted(
@@ -133,16 +135,20 @@ class Judge:
 
     def _votes(self, pairs: DataFrame, wordings: Sequence[str]) -> DataFrame:
         """A request that fails takes nothing back."""
-        template = self._recipe.template
-        assert template
-        reworded = Template((*template.parts, len(template.fields), ""), (*template.fields, "wording"))
+        own = self._recipe
+        templates = {"template": _with_wording(own.template), "template_in_keys": _with_wording(own.template_in_keys)}
         pairs = pairs.select(*PAIR, F.explode(F.array(*map(F.lit, wordings))).alias("wording"))
-        recipe = replace(self._recipe, template=reworded, earlier_template=None)
-        self._beside.append(answered := self._workspace.carry(self._answered(pairs, recipe)))
+        recipe = own.as_a(TextRecipe, **templates, earlier_template=None, stage_of=own)
+        self._beside.append(answered := self._workspace.keep_without_lineage(self._answered(pairs, recipe)))
         return answered.selectExpr(*PAIR, "is_yes or answer.error is not null as vote")
 
     def _answered(self, pairs: DataFrame, recipe: TextRecipe) -> DataFrame:
         asked = self._workspace.planned(self._pairing.with_fields(pairs))
-        answered = self._runner.answer_stage(asked, recipe)
+        answered = self._runner.ask(Stage(asked, recipe)).frame
         answer = F.col(answered.columns[-1]).alias("answer")
         return answered.select(*pairs.columns, answer).withColumn("is_yes", self._is_yes)
+
+
+def _with_wording(template: Template | None) -> Template | None:
+    """Adds a last field, `wording`."""
+    return template and Template((*template.parts, len(template.fields), ""), (*template.fields, "wording"))

@@ -7,17 +7,19 @@ about the same pairs.
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 from pyspark.sql import Column, DataFrame, Row
 from pyspark.sql import functions as F
+from scipy.stats import beta
 
-from spark_llm.operators.matching import audit
 from spark_llm.operators.matching.judge import PAIR, Judge, items_of
-from spark_llm.operators.matching.pair_classifier import PairClassifier
 from spark_llm.operators.matching.search import search_cells
 from spark_llm.operators.matching.search.letters import KINDS
-from spark_llm.operators.matching.search.plan import Search
+from spark_llm.operators.matching.search.spark_search import Search
 from spark_llm.requests.frames import columns
 from spark_llm.spark import session_settings
 from spark_llm.spark.workspace import Workspace
@@ -31,6 +33,9 @@ _WORTH_ASKING, _SURPRISING, _LIKELY = 0.05, 0.25, 0.5
 _GAIN_OF_A_ROUND = 0.005
 _MEASURES = ("similarity", *KINDS)
 _PLACE = "shiftrightunsigned(xxhash64('{}', left_item, right_item), 11) / 9007199254740992d"
+_DIGITS = 3
+# Larger inputs mean a lighter penalty, whose own parameter has another name in each range of scikit-learn's versions.
+_SCALE = 3.0
 
 
 class Learning:
@@ -54,6 +59,12 @@ class Learning:
         self._audit(recall, confidence)
 
     def _audit(self, recall: float, confidence: float) -> None:
+        """Keeps the promise of `recall`, whatever the classifier has learnt.
+
+        The unasked candidates are ranked by a frozen score, and each is asked about with the same probability. Then so
+        is every one that scores at least as much as the second-lowest match that this has found. Suppose that `m` lost
+        matches would break the promise. That needs the audit to see at most one of the `m + 1` lowest matches.
+        """
         """It keeps the promise twice over: for pairs of rows, and for pairs of items.
 
         An item with a million rows would otherwise excuse the loss of every other match, or count as little as they.
@@ -62,7 +73,7 @@ class Learning:
         judge, workspace = self._judge, self._workspace
         matches = judge.matches.where("similarity < 0.99999").select(*PAIR).join(self._pairs.hint("merge"), PAIR)
         found = workspace.totals(matches, of_items="count(*)", of_rows="coalesce(sum(weight), 0)")
-        of_items, of_rows = (audit.share_to_ask(count, recall, confidence) for count in found)
+        of_items, of_rows = (share_to_ask(count, recall, confidence) for count in found)
         draws = {"item_draws": _draws(of_items, F.lit(1)), "row_draws": _draws(of_rows, F.col("weight"))}
         frozen = workspace.keep(self._scored().withColumns(draws))
         self._ask(frozen.where("item_draws + row_draws > 0"))
@@ -70,7 +81,7 @@ class Learning:
         drawn, lowest = frozen.join(judge.matches.select(*PAIR).hint("merge"), PAIR), math.inf
         for name in draws:
             rows = workspace.collect(drawn.where(f"{name} > 0").orderBy("score").limit(2).select("score", name))
-            lowest = min(lowest, audit.ask_from([score for score, times in rows for _ in range(times)]))
+            lowest = min(lowest, ask_from([score for score, times in rows for _ in range(times)]))
         if lowest < math.inf:
             self._ask(judge.unasked(frozen.where(F.col("score") >= lowest)))
             judge.confirm()
@@ -141,3 +152,32 @@ def _seeds(candidates: DataFrame) -> DataFrame:
     for order in (F.desc, F.asc):
         seeds = seeds.union(candidates.orderBy(order("similarity"), *PAIR).limit(_SEED_EXTREMES).select(*PAIR))
     return seeds.distinct()
+
+
+def share_to_ask(found: int, recall: float, confidence: float) -> float:
+    """The probability for each unasked candidate, where `found` matches are known."""
+    fatal_losses = math.floor(found * (1 - recall) / recall + 1e-9) + 1
+    # At this share, two or more of `fatal_losses + 1` are drawn with probability `confidence`.
+    return float(beta.ppf(confidence, 2, fatal_losses))
+
+
+def ask_from(scores: Sequence[float]) -> float:
+    """The score from which on every candidate is asked about. `scores` are those of the matches that were drawn."""
+    return sorted(scores)[1] if len(scores) > 1 else math.inf
+
+
+@dataclass(frozen=True)
+class PairClassifier:
+    weights: Sequence[float]
+    bias: float
+
+    @classmethod
+    def fitted(cls, inputs: Sequence[Sequence[float]], answers: Sequence[bool]) -> PairClassifier | None:
+        """None unless there is both a yes and a no to learn from."""
+        if len(set(answers)) < 2:
+            return None
+        from sklearn.linear_model import LogisticRegression  # it takes a second to load
+
+        model = LogisticRegression(max_iter=1000).fit(_SCALE * np.array(inputs), np.array(answers))
+        # Rounded, so that a call which is resumed on another machine asks about the same pairs.
+        return cls((_SCALE * model.coef_[0]).round(_DIGITS).tolist(), round(float(model.intercept_[0]), _DIGITS))

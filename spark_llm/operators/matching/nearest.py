@@ -18,7 +18,7 @@ from spark_llm.operators.matching.compared import (
     for_each_side,
     two_tables,
 )
-from spark_llm.operators.matching.search.plan import Search
+from spark_llm.operators.matching.search.spark_search import Search
 from spark_llm.operators.matching.sides import Side, read_sides
 from spark_llm.requests.frames import inputs
 from spark_llm.spark import executor_copies, jobs

@@ -10,10 +10,10 @@ from pyspark.sql import functions as F
 
 from spark_llm.display import counted
 from spark_llm.errors import ConfigError, SparkLLMError
-from spark_llm.execution import plan
 from spark_llm.execution.runner import CHANGED, Checksum
 from spark_llm.log import logger
 from spark_llm.requests.frames import inputs
+from spark_llm.spark.frames import sql_row_hash
 from spark_llm.spark.workspace import Workspace
 
 CHARACTERS_READ = 10_000
@@ -42,8 +42,8 @@ class Side:
     def __init__(self, workspace: Workspace, compared: Compared) -> None:
         self._workspace, self.name = workspace, compared.name
         self.has_vectors = compared.vector is not None
-        self.rows = workspace.keep_input(_with_items(compared))
-        self.row_hash = plan.row_hash(self.rows, ("row", "item"))
+        self.rows = workspace.keep(_with_items(compared), is_users_query=True)
+        self.row_hash = sql_row_hash(self.rows, ("row", "item"))
         found = workspace.totals(
             self.rows,
             rows="count(*)",

@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, ClassVar
 
 from pyspark.sql import Column, DataFrame
@@ -14,33 +15,37 @@ from spark_llm.display import counted
 from spark_llm.errors import ConfigError
 from spark_llm.execution.outcome import Result
 from spark_llm.execution.runner import Runner, Tally
-from spark_llm.execution.task import Priced, argument, check_share
+from spark_llm.execution.task import ColumnNames, Preview, Priced, Task, argument, check_share, first_prompts
 from spark_llm.log import logger
-from spark_llm.operators.labels.yes_or_no import YesOrNo
+from spark_llm.operators.labels import yes_or_no
+from spark_llm.operators.labels.scoring import Scoring, calibrate_argument, confidence_argument, only_recipe
 from spark_llm.operators.matching.candidates import Candidates
 from spark_llm.operators.matching.compared import SIDES, check_neighbours, check_packages
 from spark_llm.operators.matching.judge import PAIR, Judge, Pairing
 from spark_llm.operators.matching.learning import LEAST_CANDIDATES, Learning
-from spark_llm.operators.matching.search.plan import Search
+from spark_llm.operators.matching.search.spark_search import Search
 from spark_llm.operators.matching.sides import Compared, read_sides
 from spark_llm.requests.frames import inputs
 from spark_llm.requests.frames.fixed_texts import refuse_fields_in
 from spark_llm.requests.options import OF_FREE_ANSWERS, Flag, TextOptions, is_column, names_of
 from spark_llm.requests.recipe import Recipe
 from spark_llm.requests.template import Template
-from spark_llm.requests.text.recipe import TextRecipe
+from spark_llm.requests.text_recipes import check_together, parse_template
 from spark_llm.serving.driver.backends import Defaults
 
 _EXAMPLE = "'A: {left.title}\\nB: {right.title}\\nAre A and B the same product?'"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Matching(YesOrNo):
+class Matching(Task):
     option_names = names_of(
         TextOptions, but=("choices", "schema", "details", "where", "images", "allowed_media_domains", *OF_FREE_ANSWERS)
     )
 
     template: str = argument(Flag(str, f"The question, such as {_EXAMPLE}.", "TEMPLATE"), spelt="prompt")
+    confidence: float = confidence_argument()
+    calibrate: bool | DataFrame = calibrate_argument()
+    threshold: float = yes_or_no.threshold_argument()
     recall: float | None = argument(
         Flag(float, "Spare calls, and still find this share of the model's matches.", "SHARE"), None
     )
@@ -61,8 +66,20 @@ class Matching(YesOrNo):
     @abstractmethod
     def shown(self, result: Result) -> DataFrame: ...
 
+    @property
+    def scoring(self) -> Scoring:
+        return yes_or_no.scoring(self.calibrate, self.threshold, None)
+
+    @property
+    def about(self) -> dict[str, Any]:
+        return {"verb": self.verb, "template": self.template}
+
     def check(self) -> None:
-        super().check()
+        parse_template(self.template, self.options)
+        check_together(self.options)
+        check_share("confidence", self.confidence, may_be_whole=False)
+        self.scoring.check()
+        yes_or_no.check_threshold(self.threshold)
         check_share("recall", self.recall)
         check_neighbours("candidates", self.candidates)
         refuse_fields_in("system", self.options.get("system"), SIDES)
@@ -97,18 +114,50 @@ class Matching(YesOrNo):
         )
         return left.limit(3).crossJoin(right.limit(1))
 
+    def recipes(self, df: DataFrame, defaults: Defaults) -> dict[str, Recipe]:
+        recipe = yes_or_no.recipe(self.template, self.options, defaults)
+        self.scoring.check_server(recipe)
+        return {"answer": recipe}
+
+    def inputs(self) -> dict[str, tuple[str, ...] | None]:
+        return {"df": self.paths("left")}
+
+    def paths(self, side: str) -> tuple[str, ...]:
+        """Returns the fields that one side's table must have."""
+        return tuple(filter(None, (name.partition(".")[2] for name in self.names(side))))
+
+    def respelt(self, tables: Sequence[ColumnNames]) -> Task:
+        template, by_side = Template.parse(self.template), dict(zip(SIDES, (tables[0], tables[-1]), strict=True))
+        fields = []
+        for side, dot, path in (field.partition(".") for field in template.fields):
+            fields.append(side + dot + (path and by_side[side].field(path)))
+
+        def column(given: str) -> Any:
+            """Between two tables, `a=b` is the left one's `a` with the right one's `b`."""
+            if len(tables) == 1:
+                return tables[0].column(given)
+            own, _, other = given.partition("=")
+            return tables[0].column(own), tables[1].column(other or own)
+
+        on, features = self.on and list(map(column, self.on)), self.features and column(self.features)
+        return replace(self, template=str(replace(template, fields=tuple(fields))), on=on, features=features)
+
+    def preview(self, rows: DataFrame, recipe: Recipe, count: int, characters: int) -> Preview:
+        headline = f"{counted(rows.count(), 'row')} would be matched for {{output}}. The prompts of some pairs:"
+        return Preview(headline, first_prompts(self.rows(rows), recipe, count))
+
     def prepared(self, df: DataFrame, defaults: Defaults) -> tuple[DataFrame, dict[str, Recipe]]:
         recipes = super().prepared(df, defaults)[1]
+        self.scoring.check_labelled_rows(only_recipe(recipes)[1])
         check_packages(df.sparkSession, self.features)
         return df, recipes
 
     def run(self, runner: Runner, df: DataFrame, recipes: Mapping[str, Recipe]) -> Result:
-        (recipe,), workspace = recipes.values(), runner.workspace
-        assert isinstance(recipe, TextRecipe)
+        (_, recipe), workspace = only_recipe(recipes), runner.workspace
         workspace.expect_many_rounds()
         pairing, search, candidates = self._searched(runner, df)
-        recipe = replace(recipe, correction=self.correction(runner, recipe))
-        judge = Judge(runner, pairing, recipe, self.is_yes("answer"))
+        recipe = self.scoring.corrected(runner, recipe)
+        judge = Judge(runner, pairing, recipe, yes_or_no.is_yes("answer", self.threshold))
         learns = self.recall not in (None, 1) and candidates.count >= LEAST_CANDIDATES
         if self.recall and learns:
             Learning(workspace, search, judge, candidates.pairs).find_matches(self.recall, self.confidence)
@@ -131,9 +180,8 @@ class Matching(YesOrNo):
         advice += self.further_costs
         if self.recall not in (None, 1):
             advice += " recall= asks about only some of the candidates, and how many depends on the answers."
-        return replace(
-            super().priced(runner, pairing.with_fields(candidates.pairs.select(*PAIR)), recipes), advice=advice
-        )
+        pairs = pairing.with_fields(candidates.pairs.select(*PAIR))
+        return replace(self.scoring.priced(runner, recipes, partial(super().priced, runner, pairs)), advice=advice)
 
     def _searched(self, runner: Runner, df: DataFrame) -> tuple[Pairing, Search, Candidates]:
         workspace = runner.workspace

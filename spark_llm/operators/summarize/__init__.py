@@ -1,0 +1,1 @@
+"""`summarize`: one answer for each group of rows, however many they are."""

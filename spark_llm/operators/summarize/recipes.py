@@ -11,14 +11,21 @@ from typing import TypeVar
 from spark_llm.errors import RowError
 from spark_llm.requests.answer import Answer
 from spark_llm.requests.answerer import Answerer, Refused
-from spark_llm.requests.template import as_text
 from spark_llm.requests.text import packing
 from spark_llm.requests.text.examples import Wording
 from spark_llm.requests.text.generation import TextAnswerer
 from spark_llm.requests.text.prompts import Row
 from spark_llm.requests.text.recipe import TextRecipe
+from spark_llm.schema.json_text import as_text
 from spark_llm.transport.messages import Transport
 
+# A row ends in one of these and the instruction, so they are in checkpoints' keys and must never change.
+OF_A_PART = "\n\nThe text above is one part of a longer one. For this part: "
+OF_ANSWERS = (
+    "\n\nThe passages above are answers for the parts of one text, in order. Combine them into one answer to this: "
+)
+FOR_THE_MODEL = {OF_A_PART: OF_A_PART, OF_ANSWERS: OF_ANSWERS}
+"""What is sent in place of each. It may change freely, but a chunk leaves room for only eight tokens more."""
 _WORDS_A_TOKEN = 0.5
 _LEAST_CHARACTERS_TO_SPLIT = 32
 _MOST_SPLITS = 4
@@ -34,13 +41,16 @@ class SummaryRecipe(TextRecipe):
 
     def with_wording(self: Summary, wording: str) -> Summary:
         """Each example then ends as a real chunk does."""
-        return replace(self, shots=tuple((Wording(after=wording).round(text), answer) for text, answer in self.shots))
+        around = Wording(after=_as_sent(wording))
+        return replace(self, shots=tuple((around.round(text), answer) for text, answer in self.shots))
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class PartRecipe(SummaryRecipe):
     chunk_tokens: int = 0
     wording: str = ""
+
+    faults_of_older_formats = (r"error_kind is null and value not rlike '\\S'",)
 
     def answerer(self, transport: Transport) -> Answerer:
         return _PartAnswerer(self, transport)
@@ -65,6 +75,7 @@ class FinalRecipe(SummaryRecipe):
 class _SummaryAnswerer(TextAnswerer):
     async def ask(self, row: Row, most_tokens: int, *, reusable: bool = True) -> Answer:
         """A chunk's size allows for the examples as they were given. Allowing for our wording would change its key."""
+        row = replace(row, texts=[_as_sent(text) for text in row.texts])
         try:
             attempts = [answer := await super().ask(row, most_tokens, reusable=reusable)]
             if not (self._is_cut_by_context(answer) and self._recipe.shots):
@@ -81,6 +92,13 @@ class _SummaryAnswerer(TextAnswerer):
 
     def _can_split(self, text: str) -> bool:
         return len(text) >= _LEAST_CHARACTERS_TO_SPLIT and not self.can_tokenize
+
+
+def _as_sent(prompt: str) -> str:
+    """Replaces the last of our wordings in the prompt, which is the one that follows the chunk."""
+    in_keys = max(FOR_THE_MODEL, key=prompt.rfind)
+    before, found, after = prompt.rpartition(in_keys)
+    return before + FOR_THE_MODEL[in_keys] + after if found else prompt
 
 
 def bare_shots(recipe: TextRecipe) -> tuple[tuple[str, str], ...]:

@@ -13,11 +13,13 @@ from typing import Any
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
+from spark_llm.display import counted
 from spark_llm.errors import ROW_ERROR_KINDS, ConfigError, leaving_task
-from spark_llm.execution import plan
 from spark_llm.execution.outcome import Outcome, Result
-from spark_llm.execution.runner import Checksum, Runner, Tally
+from spark_llm.execution.runner import Checksum, Runner, Stage, Tally
 from spark_llm.execution.task import (
+    ColumnNames,
+    Preview,
     Priced,
     Task,
     argument,
@@ -25,10 +27,9 @@ from spark_llm.execution.task import (
     check_new_column,
     chunk_tokens_argument,
     output_argument,
-    template_argument,
 )
-from spark_llm.operators.summarize import chunks, groups
-from spark_llm.operators.summarize.recipes import FinalRecipe, PartRecipe, bare_shots
+from spark_llm.operators.summarize import chunks
+from spark_llm.operators.summarize.recipes import OF_A_PART, OF_ANSWERS, FinalRecipe, PartRecipe, bare_shots
 from spark_llm.requests.frames import columns, inputs
 from spark_llm.requests.frames.fixed_texts import refuse_fields_in
 from spark_llm.requests.options import OF_FREE_ANSWERS, OPTIONS, Flag, TextOptions, is_column, names_of
@@ -40,15 +41,11 @@ from spark_llm.requests.text_recipes import check_together, parse_template, text
 from spark_llm.serving.connectors import Connector
 from spark_llm.serving.driver.backends import Defaults
 from spark_llm.spark import jobs, session_settings
+from spark_llm.spark.frames import union
 from spark_llm.stats import row_failure
 
 Columns = Column | str | Sequence[Column | str] | None
 
-# These are in checkpoints' keys, so a change has every stored summary paid for again.
-_OF_A_PART = "\n\nThe text above is one part of a longer one. For this part: "
-_OF_ANSWERS = (
-    "\n\nThe passages above are answers for the parts of one text, in order. Combine them into one answer to this: "
-)
 _WHOLE_PROMPT = Template.parse("{prompt}")
 _MUST_SHRINK_TO = 0.75
 
@@ -60,7 +57,6 @@ class Summarize(Task):
     verb = "summarize"
     option_names = names_of(TextOptions, but=("images", "truncate", *OF_FREE_ANSWERS))
 
-    template: str = template_argument()
     instruction: str = argument(Flag(str, "What to do with each group's texts.", "TEXT"))
     by: Columns = argument(Flag(list, "The columns that make a group. Default: one group.", "A,B"), None)
     output: str = output_argument("summary")
@@ -95,8 +91,8 @@ class Summarize(Task):
             texts = tree.without(failures[-1], answered.selectExpr("group", "order", "answer.value as text"))
             level = tree.level(texts, level)
             failures += level.failures
-        answers = tree.answered(plan.union([*wholes, level.wholes]), tree.final)
-        return tree.finish(answers, plan.union(failures), parts)
+        answers = tree.answered(union([*wholes, level.wholes]), tree.final)
+        return tree.finish(answers, union(failures), parts)
 
     def priced(self, runner: Runner, df: DataFrame, recipes: Mapping[str, Recipe]) -> Priced:
         tree = _Tree(self, runner, df, recipes[self.output])
@@ -107,26 +103,44 @@ class Summarize(Task):
         new_parts = requests[1].load.requests
         return Priced(tree.seen.rows, requests, min(new_parts, level.split_groups) + math.floor(new_parts / 6))
 
-    def preview(self, df: DataFrame, recipe: Recipe, count: int, characters: int) -> tuple[int, list[str]]:
-        """Returns the number of groups, and the prompts of the first `count` with their texts cut to `characters`."""
+    def preview(self, df: DataFrame, recipe: Recipe, count: int, characters: int) -> Preview:
+        characters //= 2  # the instruction must show too
         by, order_by = _listed(df, self.by, "by"), _listed(df, self.order_by, "order_by")
-        rows = groups.with_group(groups.texts(df, recipe, by, order_by))
+        rows = chunks.with_group(chunks.texts(df, recipe, by, order_by))
         place = "row_number() over (partition by group order by order, text) as place"
         starts = rows.where("text is not null").selectExpr("group", f"left(text, {characters + 1}) text", place)
         in_order = F.expr("sort_array(collect_list(struct(place, text))).text as texts")
         first = starts.where(f"place <= {characters}").groupBy("group").agg(in_order)
         texts = [SEPARATOR.join(row.texts) for row in first.orderBy("group").take(count)]
         shown = [text if len(text) <= characters else f"{text[:characters]} ..." for text in texts]
-        return rows.select("group").distinct().count(), [f"{text}\n\n{self.instruction}" for text in shown]
+        size = f"{counted(rows.select('group').distinct().count(), 'group')} of {counted(df.count(), 'row')}"
+        headline = f"{size} would be written to {{output}}."
+        headline += " The first prompts, which are cut into parts if they are too long:"
+        return Preview(headline, [f"{text}\n\n{self.instruction}" for text in shown])
+
+    def respelt(self, tables: Sequence[ColumnNames]) -> Task:
+        """Rows also keep the input's order within a group."""
+        task, (table,) = super().respelt(tables), tables
+        assert isinstance(task, Summarize)
+        by, order_by = ([table.column(str(name)) for name in _as_list(given)] for given in (self.by, self.order_by))
+        return replace(task, by=by, order_by=[*order_by, table.position])
+
+    def kept_columns(self, columns: Sequence[str]) -> Sequence[str]:
+        return list(map(str, _as_list(self.by)))
 
     @property
     def about(self) -> dict[str, Any]:
         return {"verb": self.verb, "template": self.template, "options": {"instruction": self.instruction}}
 
 
+def _as_list(given: Columns) -> list[Any]:
+    if given is None:
+        return []
+    return list(given) if isinstance(given, list | tuple) else [given]
+
+
 def _listed(df: DataFrame, given: Columns, argument: str) -> list[Column]:
-    each = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
-    listed = [inputs.column_of(df, one, argument) for one in each]
+    listed = [inputs.column_of(df, one, argument) for one in _as_list(given)]
     for column in listed:
         inputs.check_resolves(df, column, f"{argument} takes columns or their names, without desc(). It has one")
     return listed
@@ -153,15 +167,15 @@ class _Tree:
     def __init__(self, task: Summarize, runner: Runner, df: DataFrame, recipe: Recipe) -> None:
         self._task, self._runner, self._workspace = task, runner, runner.workspace
         options = {name: value for name, value in recipe.options.items() if name != "where"}
-        endings = f"\n\n{task.instruction}", _OF_ANSWERS + task.instruction
+        endings = f"\n\n{task.instruction}", OF_ANSWERS + task.instruction
         final = recipe.as_a(FinalRecipe, options={**options, "details": True}, template=_WHOLE_PROMPT, endings=endings)
         self.final, self._shots = final.with_wording(endings[0]), recipe.shots
         self._budget = self._chunk_tokens()
-        self.final = replace(self.final, of_parts=self.for_parts(_OF_A_PART + task.instruction))
+        self.final = replace(self.final, of_parts=self.for_parts(OF_A_PART + task.instruction))
         by = _listed(df, task.by, "by")
         self._names = df.select(*by).columns
-        texts = groups.texts(df, recipe, by, _listed(df, task.order_by, "order_by"))
-        self._rows = self._workspace.keep_input(groups.with_group(texts))
+        texts = chunks.texts(df, recipe, by, _listed(df, task.order_by, "order_by"))
+        self._rows = self._workspace.keep(chunks.with_group(texts), is_users_query=True)
         kinds = ", ".join(f"count_if(error.kind = '{kind}')" for kind in ROW_ERROR_KINDS)
         found = self._workspace.totals(
             self._rows,
@@ -210,8 +224,8 @@ class _Tree:
         def prompts(some: str, wording: str) -> DataFrame:
             return packed.where(some).select("group", "order", F.concat("text", F.lit(wording)).alias("prompt"))
 
-        for_wholes = (_OF_ANSWERS if below else "\n\n") + self._task.instruction
-        for_parts = (_OF_ANSWERS if below else _OF_A_PART) + self._task.instruction
+        for_wholes = (OF_ANSWERS if below else "\n\n") + self._task.instruction
+        for_parts = (OF_ANSWERS if below else OF_A_PART) + self._task.instruction
         wholes, parts = prompts("is_whole", for_wholes), prompts("not is_whole", for_parts)
         return _Level(wholes, parts, for_parts, count, split, sizes, failures)
 
@@ -221,16 +235,20 @@ class _Tree:
         # An answer in JSON, or a label, is no example of a partial answer.
         shots = () if self.final.schema or "choices" in self.final.options else self._shots
         return self.final.as_a(
-            PartRecipe, schema=None, options=options, shots=shots, chunk_tokens=self._budget, wording=wording
+            PartRecipe,
+            schema=None,
+            options=options,
+            shots=shots,
+            chunk_tokens=self._budget,
+            wording=wording,
+            stage_of=replace(self.final, of_parts=None),
         ).with_wording(wording)
 
     def answered(self, prompts: DataFrame, recipe: Recipe) -> DataFrame:
         """Each chunk's `group`, `order` and `answer`."""
-        runner = self._runner
-        rows = runner.read(prompts, {"answer": recipe})
-        runner.resolve(requests := runner.requests(rows))
-        self._counts["rows"] += requests.rows
-        return runner.stage(rows, requests).select("group", "order", "answer")
+        answered = self._runner.ask(Stage(prompts, recipe, "answer"))
+        self._counts["rows"] += answered.rows
+        return answered.frame.select("group", "order", "answer")
 
     def finish(self, answers: DataFrame, failures: DataFrame, parts: Sequence[DataFrame]) -> Result:
         """`parts` has the answers for each level's chunks."""
@@ -238,7 +256,7 @@ class _Tree:
         failures = failures.groupBy("group").agg(failed.alias("answer"))
         answers = answers.select("group", "answer").unionByName(failures)
         if parts and self._task.options.get("details"):
-            costs = plan.union(parts).groupBy("group").agg(*columns.costs_of_parts("answer"))
+            costs = union(parts).groupBy("group").agg(*columns.costs_of_parts("answer"))
             # A group that failed in a part has made no request of its own.
             is_free = F.expr("answer.reused or (answer.origin.subject <=> group and all_reused is not null)")
             answer = columns.with_costs_of_parts(F.col("answer").withField("reused", is_free))
@@ -262,7 +280,7 @@ class _Tree:
     def _chunk_tokens(self) -> int:
         """A change here cuts other chunks, and so has every stored summary paid for again."""
         bare = replace(self.final, shots=bare_shots(self.final))
-        measure = partial(_measure, self._runner.deployment.connector, bare, _OF_ANSWERS + self._task.instruction)
+        measure = partial(_measure, self._runner.deployment.connector, bare, OF_ANSWERS + self._task.instruction)
         context, fixed = jobs.run_tasks(self._workspace.spark, measure, 1, "measure the instruction")[0]
         answer = self.final.options.get("max_tokens") or min(USUAL_TOKENS, (context or CONTEXT_IF_UNKNOWN) // 8)
         room, given = (context or CONTEXT_IF_UNKNOWN) - fixed - answer - 8, self._task.chunk_tokens

@@ -34,7 +34,7 @@ from spark_llm.schema.conversion import spark_type
 from spark_llm.schema.structured import with_timestamps
 from spark_llm.serving.connectors import Connector, SupervisorConnector
 from spark_llm.serving.driver.backends import Backend, Defaults
-from spark_llm.spark import spark_internals
+from spark_llm.spark import jobs, spark_internals
 from spark_llm.spark.executors import read_settings
 
 _TIME_ZONE = "spark.sql.session.timeZone"
@@ -136,7 +136,7 @@ class LLMFunction:
                 for answers in column.answers(use, rows, inputs.plain, check if recipe.result.has_timestamps else None):
                     yield _to_pandas(column_values(answers, recipe, timestamp), kind)
 
-        return in_sql
+        return jobs.only_on_this_release(in_sql)
 
     def asNondeterministic(self) -> LLMFunction:
         return dataclasses.replace(self, deterministic=False)
@@ -153,10 +153,14 @@ class LLMFunction:
         # A pandas UDF cannot return a null struct, but it can return a struct that holds one.
         is_wrapped = isinstance(kind, types.StructType)
 
-        def function(batches: Iterator[pd.Series]) -> Iterator[pd.Series]:
+        @jobs.only_on_this_release
+        def answer(batches: Iterator[pd.Series]) -> Iterator[Any]:
             for answers in column.answers(use, (batch.tolist() for batch in batches), inputs.decode):
                 values = _series(column_values(answers, recipe, lambda moment, _: moment.isoformat()))
-                yield values.to_frame("v") if is_wrapped else values  # type: ignore[misc]
+                yield values.to_frame("v") if is_wrapped else values
+
+        def function(batches: Iterator[pd.Series]) -> Iterator[pd.Series]:
+            yield from answer(batches)
 
         function.__name__ = use.name
         returned = types.StructType().add("v", kind) if is_wrapped else kind

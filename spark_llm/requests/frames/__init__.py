@@ -1,0 +1,1 @@
+"""A recipe's rows and answers as Spark columns."""

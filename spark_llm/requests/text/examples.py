@@ -10,8 +10,9 @@ from decimal import Decimal
 from typing import Any
 
 from spark_llm.errors import ConfigError, RowError
-from spark_llm.requests.template import Template, as_text
+from spark_llm.requests.template import Template
 from spark_llm.schema import lenient_json
+from spark_llm.schema.json_text import as_text
 from spark_llm.schema.structured import OutputSchema
 
 
@@ -21,6 +22,11 @@ class Wording:
 
     before: str = ""
     after: str = ""
+    in_keys: Wording | None = None
+    """The verb's first wording, which stands for this one in checkpoints' keys."""
+
+    def around(self, template: Template) -> Template:
+        return template.between(self.before, self.after)
 
     def round(self, given: str | Mapping[str, Any], template: Template | None = None) -> str:
         """Returns an example's input as a whole prompt."""

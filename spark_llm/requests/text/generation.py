@@ -16,10 +16,10 @@ from spark_llm.requests.answer import Answer
 from spark_llm.requests.answerer import Answerer, Refused, check_size, incomplete
 from spark_llm.requests.options import OF_FREE_ANSWERS, request_fields
 from spark_llm.requests.template import Template
-from spark_llm.requests.text import reasoning, samples, tool_calls
+from spark_llm.requests.text import samples, tool_calls
 from spark_llm.requests.text.labels import LabelScorer
 from spark_llm.requests.text.prompts import Row, prompt_fields, prompt_size, read_row
-from spark_llm.requests.text.values import ValueReader
+from spark_llm.requests.text.values import ValueReader, has_closing_tag, opens_with_tag, split_inline
 from spark_llm.schema import lenient_json
 from spark_llm.schema.strict import StrictSchema
 from spark_llm.serving.vllm import versions
@@ -351,14 +351,14 @@ class TextAnswerer(Answerer):
             return thought or None, text and text.lstrip()
         is_open = self._opens_reasoning
         may_be_open = self._thinks or (model is Thinking.UNKNOWN and not text.startswith(("{", '["')))
-        if may_be_open and reasoning.has_closing_tag(text) and not is_open and not reasoning.opens_with_tag(text):
-            is_open = await self._thinks_about_trivia()
-        thought, text = reasoning.split_inline(text, is_open)
+        if may_be_open and has_closing_tag(text) and not is_open and not opens_with_tag(text):
+            is_open = await self._always_emits_reasoning()
+        thought, text = split_inline(text, is_open)
         if thought is None and finish == "length" and (is_open or self._thinks):
             return text, ""  # the template opened the tag, and the model never got to close it
         return thought, text
 
-    async def _thinks_about_trivia(self) -> bool:
+    async def _always_emits_reasoning(self) -> bool:
         """Whether the reply to a greeting, which gives no cause to speak of the tag, also holds reasoning."""
         async with self._probing:
             if self._is_seen_to_think is None:
@@ -367,7 +367,7 @@ class TextAnswerer(Answerer):
                 body["messages"] = [{"role": "user", "content": "Hi"}]
                 limit = min(2 * USUAL_TOKENS, (self.info.max_model_len or 4 * USUAL_TOKENS) // 2)
                 message = (await self._post(body, limit, reusable=True, may_share=False))[0].choices[0].message
-                self._is_seen_to_think = bool(message and reasoning.has_closing_tag(message.text or ""))
+                self._is_seen_to_think = bool(message and has_closing_tag(message.text or ""))
         return self._is_seen_to_think
 
     def _may_share(self, row: Row) -> bool:

@@ -11,9 +11,10 @@ from typing import Any
 from spark_llm.errors import RowError
 from spark_llm.requests.options import OPTIONS
 from spark_llm.requests.recipe import Recipe
-from spark_llm.requests.template import Template, as_text, filled
+from spark_llm.requests.template import Template, filled
 from spark_llm.requests.text import media
 from spark_llm.requests.text.message_parts import restored_parts
+from spark_llm.schema.json_text import as_text
 from spark_llm.serving.vllm.markers import Markers
 
 _SPEAKERS = {

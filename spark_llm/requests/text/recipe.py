@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 from spark_llm.requests.answer import Answer
@@ -40,6 +40,7 @@ class TextRecipe(Recipe):
 
     name = "llm"
     arguments = ("prompt",)
+    escapes_markup = True
 
     def answerer(self, transport: Transport) -> Answerer:
         return TextAnswerer(self, transport)
@@ -114,6 +115,12 @@ class TextRecipe(Recipe):
         has_turns = options.get("system") or options.get("examples") or "system" in self.per_row
         about_thinking = options.get("thinking") or options.get("reasoning_effort")
         return bool(options.get("chat", has_turns) or self.image_columns or about_thinking or options.get("tools"))
+
+    def in_older_formats(self) -> Recipe | None:
+        if self.correction and (self.earlier_template or self.shots):
+            return None  # their probabilities are of another wording, and do not compare with new ones
+        older = super().in_older_formats()
+        return older and replace(older, template=self.earlier_template or older.template)
 
     def _own_part_of_the_key(self) -> dict[str, Any]:
         schema = self.schema and self.schema.fingerprint

@@ -16,6 +16,7 @@ from spark_llm.transport.replies import Message
 
 _DECORATION = " \t\r\n\"'`*\u201c\u201d"
 _FULL_STOPS = ".!\u3002\uff01"
+_TAGS = {"<think>": "</think>", "[THINK]": "[/THINK]", "<seed:think>": "</seed:think>"}
 
 
 class ValueReader:
@@ -105,3 +106,23 @@ def _ended_early(reason: str) -> RowError:
 def _reached(answer: Answer, limit: int | None) -> bool:
     """Whether it was this limit that cut the answer, and not the context or the server."""
     return limit is not None and (answer.completion_tokens or limit) >= limit
+
+
+def has_closing_tag(text: str) -> bool:
+    return any(closing in text for closing in _TAGS.values())
+
+
+def opens_with_tag(text: str) -> bool:
+    return text.lstrip().startswith(tuple(_TAGS))
+
+
+def split_inline(text: str, is_open: bool) -> tuple[str | None, str]:
+    """Reasoning and answer, where the server has no parser to part them.
+
+    `is_open` says that the chat template has opened the tag, so that only its end shows.
+    """
+    for opening, closing in _TAGS.items():
+        if text.lstrip().startswith(opening) or (is_open and closing in text):
+            thought, _, answer = text.partition(closing)
+            return thought.strip().removeprefix(opening).strip(), answer.lstrip()
+    return None, text

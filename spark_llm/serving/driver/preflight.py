@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from spark_llm._version import __version__
 from spark_llm.display import counted
 from spark_llm.errors import ServerStartError
 from spark_llm.log import logger
@@ -87,7 +86,7 @@ def preflight(
     findings += host_checks.check_hosts(cluster, spec, [survey.facts for survey in by_executor.values()])
     findings += _check_groups(spec.group_size, list(by_executor.values()))
     nodes = {f"executor {name}": survey.versions for name, survey in by_executor.items()}
-    findings += host_checks.check_versions({"the driver": {"spark_llm": __version__}, **nodes})
+    findings += host_checks.check_versions(nodes)
     return Preflight(CheckReport.of(findings, waived), lease, layout, tuple(by_executor.values()))
 
 
@@ -95,21 +94,18 @@ def _with_commits(spark: SparkSession, lease: Lease) -> Lease:
     """One executor asks the Hub, since the driver may have another network, token or cache."""
     if lease.spec.command is not None or lease.spec.commits:
         return lease
-    deadline = time.monotonic() + lease.startup_timeout
-    attempt = 0
+    pauses = repositories.pauses(lease.startup_timeout)
     while True:
         ((commits,),) = jobs.run_tasks(spark, partial(tasks.commits, lease), 1, "find the model's commit", timeout=120)
         if commits is not None:
             return replace(lease, spec=replace(lease.spec, commits=commits))
-        if time.monotonic() > deadline:
+        if (pause := next(pauses, None)) is None:
             raise ServerStartError(
                 f"Hugging Face has answered HTTP 429 for {lease.startup_timeout:g} s. Pass env={{'HF_TOKEN': ...}}, or "
                 "download the model beforehand and pass its folder."
             )
-        if not attempt:
-            logger.info("Hugging Face is limiting the rate of requests. Waiting.")
-        time.sleep(repositories.pause_after(attempt))
-        attempt += 1
+        logger.info(repositories.RATE_IS_LIMITED)
+        time.sleep(pause)
 
 
 def _patience(cluster: ClusterSettings, lease: Lease) -> float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 import threading
 import time
@@ -13,8 +14,7 @@ from typing import Any
 from spark_llm.display import counted, duration
 from spark_llm.errors import without_quotation
 from spark_llm.log import logger
-from spark_llm.serving.driver.history import History
-from spark_llm.stats import Counts
+from spark_llm.stats import Counts, Sample
 from spark_llm.transport.driver_link import ServerStatus
 
 LOG_INTERVAL = 30.0
@@ -36,6 +36,28 @@ _BOTTLENECKS = {
         "Raise gpu_memory_utilization, set kv_cache_dtype='fp8', or lower max_num_seqs in engine_args.",
     ),
 }
+_MOST_POINTS = 400
+
+
+class History:
+    """The longer it runs, the further apart its points are."""
+
+    def __init__(self) -> None:
+        self._points: list[tuple[float, int, int]] = []
+        self._step = 2.0
+
+    def add(self, now: float, tokens_so_far: int, queue: int) -> None:
+        if not self._points or now - self._points[-1][0] >= self._step:
+            self._points = [*self._points, (now, tokens_so_far, queue)]
+        if len(self._points) > _MOST_POINTS:
+            self._points, self._step = self._points[::2], 2 * self._step
+
+    def samples(self) -> tuple[Sample, ...]:
+        points = self._points
+        return tuple(
+            Sample(now - points[0][0], max(0, tokens - before) / (now - then), queue)
+            for (then, before, _), (now, tokens, queue) in itertools.pairwise(points)
+        )
 
 
 def _is_watched() -> bool:

@@ -1,0 +1,1 @@
+"""What runs on an executor to give it a server."""

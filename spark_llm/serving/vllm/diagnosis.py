@@ -55,7 +55,7 @@ class Diagnosis:
 
 
 @dataclass(frozen=True)
-class _Finding:
+class _Match:
     position: int
     diagnosis: Diagnosis
     rank: Rank
@@ -99,8 +99,8 @@ class _Scan:
         self._rest = ""
         self._offset = 0
         self._started_at = -1
-        self._found: dict[int, _Finding] = {}
-        self._exception: _Finding | None = None
+        self._found: dict[int, _Match] = {}
+        self._exception: _Match | None = None
 
     def feed(self, chunk: str) -> None:
         text = self._rest + chunk
@@ -151,7 +151,7 @@ class _Scan:
                 continue
             diagnosis = Diagnosis(rule.kind, message, rule.cause, rule.fix_for(text[begin : end + 600]))
             if not (is_mild and index in self._found):
-                self._found[index] = _Finding(self._offset + begin, diagnosis, rule.rank, is_mild)
+                self._found[index] = _Match(self._offset + begin, diagnosis, rule.rank, is_mild)
             if not is_mild:
                 return
 
@@ -174,7 +174,7 @@ class _Scan:
                 # A child's failure is reported first, and its cause after or above that.
                 rank = Rank.CRASH if "CalledProcessError" in message else Rank.UNKNOWN
                 if self._exception is None or rank < self._exception.rank:
-                    self._exception = _Finding(self._offset + begin, unknown, rank)
+                    self._exception = _Match(self._offset + begin, unknown, rank)
                 if rank == Rank.UNKNOWN:
                     return
 

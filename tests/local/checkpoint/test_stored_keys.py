@@ -6,9 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from spark_llm import Checkpoint
 from spark_llm.operators.catalog import TASKS
+from spark_llm.operators.extract import wording
+from spark_llm.operators.labels import classify, yes_or_no
+from spark_llm.requests.text.examples import Wording
 from tests.fixtures import calls
-from tests.support import ROOT, control, simulated
+from tests.support import ROOT, control, prompts, sent, simulated
 
 FIXTURE = ROOT / "tests/fixtures/checkpoint-format-3-verbs"
 RESULTS = json.loads(FIXTURE.with_suffix(".json").read_text())
@@ -27,3 +31,42 @@ def test_a_resume_sends_nothing_and_gives_the_stored_result(spark, tmp_path, nam
         found = pool.map(lambda name: calls.as_lines(every_call[name](llm, checkpoint=path, max_requests=0)), names)
         assert dict(zip(names, found, strict=True)) == {name: RESULTS[name] for name in names}
         assert control(server)["requests"] == 0
+
+
+def test_better_wording_is_sent_for_new_rows_and_bills_no_stored_one(spark, tmp_path, monkeypatch):
+    better = Wording(after=" BETTER")
+    monkeypatch.setattr(wording, "for_the_model", lambda schema, instruction: better)
+    monkeypatch.setattr(classify, "wording_for_the_model", lambda labels: better)
+    monkeypatch.setattr(yes_or_no, "AFTER_A_QUESTION", better)
+    path, every_call = shutil.copytree(FIXTURE, tmp_path / "saved"), calls.of_every_verb(spark)
+    with simulated(spark, **calls.servers_for("chat")) as llm:
+        (server,) = llm.servers()
+        for name in ("extract", "long document", "classify", "join"):
+            assert calls.as_lines(every_call[name](llm, checkpoint=path, max_requests=0)) == RESULTS[name]
+        control(server, "DELETE")
+        every_call["extract"](llm)
+        assert all(one["messages"][-1]["content"].endswith(" BETTER") for one in control(server)["recent"])
+        assert control(server)["requests"] == 3
+
+
+def test_a_calls_stages_are_one_task_and_are_forgotten_together(spark, llm, server, tmp_path, caplog):
+    df = prompts(spark, ["short", " ".join(f"w{number}" for number in range(200))])
+    common = {"checkpoint": tmp_path, "cache": False, "chunk_tokens": 60}
+
+    def extract(**more):
+        sent(server)
+        llm.extract(df, "{prompt}", "counts array<int>", **common, **more)
+        return sent(server)
+
+    saved, requests = Checkpoint(spark, tmp_path), extract()
+    llm.summarize(df, "{prompt}", "Sum up. [sim:tokens=9]", **common)
+    assert "differs" not in caplog.text
+    extract(evidence=True)  # it shares the first call's chunks
+    assert caplog.text.count("differs from") == 1
+    tasks = saved.tasks().collect()
+    assert [task.verb for task in tasks] == ["extract", "summarize", "extract"]
+    saved.forget(tasks[2])
+    assert extract() == requests > 3
+    for task in saved.tasks().collect():
+        saved.forget(task)
+    assert not list(tmp_path.glob("spark-llm-format-3/*"))

@@ -14,6 +14,7 @@ from pyspark.sql import functions as F
 from spark_llm import ConfigError, InferenceError
 from spark_llm.execution import plan
 from spark_llm.requests.frames.columns import IDENTITY
+from spark_llm.requests.frames.parts import Part
 from tests.support import answers, control, in_background, numbered, of, prompts, sent, wait_until
 from tests.unit.answering import recipe_for
 
@@ -53,7 +54,7 @@ def test_an_input_that_changes_between_evaluations_gets_its_own_answers(spark, l
 def test_shared_prefixes_go_together_and_a_prefix_common_to_all_does_not_make_one_partition(spark):
     texts = [f"{'rule ' * 300} {f'doc{doc} ' * 100} question {n}" for doc in range(8) for n in range(10)]
     random.Random(0).shuffle(texts)
-    part = plan.Part(0, recipe_for("{prompt}"))
+    part = Part(0, recipe_for("{prompt}"))
     requests = plan.stacked(plan.keyed(prompts(spark, texts), [part]), [part], [*IDENTITY, "request"])
     partitions = plan.in_prefix_order(plan.with_blocks(requests), 4).rdd.glom().collect()
     assert [len(partition) for partition in partitions] == [20] * 4

@@ -39,7 +39,7 @@ def test_a_starved_server_and_one_short_of_cache_get_their_line_and_others_none(
 
     healthy, starved, short, _ = (stats for stats, _ in found.values())
     assert healthy.full_share > 0.5
-    assert starved.full_share < 0.4
+    assert starved.full_share < 0.2
     assert (healthy.preemptions, short.preemptions > 0) == (0, True)
     assert short.kv_cache_usage > 0.7 > healthy.kv_cache_usage
     assert max(one.tokens_a_second for one in healthy.history) == pytest.approx(1500, rel=0.6)

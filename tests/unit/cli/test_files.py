@@ -10,9 +10,8 @@ import pyarrow as pa
 import pytest
 
 from spark_llm import ConfigError
-from spark_llm.cli.config import Config
+from spark_llm.cli.config import Config, read_labels
 from spark_llm.cli.files import json_records, output_checks, reading, record_files
-from spark_llm.cli.files.label_files import read_labels
 from spark_llm.cli.files.places import Place
 from spark_llm.requests.template import Template
 

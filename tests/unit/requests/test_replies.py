@@ -203,7 +203,7 @@ def test_a_vector_with_nan_costs_its_row(server):
 
 
 def test_a_fault_of_ours_is_not_blamed_on_the_servers_reply(server, monkeypatch):
-    monkeypatch.setattr("spark_llm.requests.text.reasoning.split_inline", lambda *arguments: {}["ours"])
+    monkeypatch.setattr("spark_llm.requests.text.generation.split_inline", lambda *arguments: {}["ours"])
     with pytest.raises(KeyError, match="ours"):
         ask(server, chat())
 

@@ -1,4 +1,4 @@
-"""Which stored answers a later call may reuse, as a table. tests/local/checkpoint/test_checkpoints.py runs a few on Spark."""
+"""Which stored answers a later call may reuse, as a table. tests/local/checkpoint runs a few on Spark."""
 
 from dataclasses import replace
 

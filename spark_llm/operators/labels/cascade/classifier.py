@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+import re
 import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -10,12 +12,11 @@ from typing import Any
 
 import numpy as np
 from scipy import sparse
-from sklearn.feature_extraction.text import TfidfTransformer
+from sklearn.feature_extraction import FeatureHasher
+from sklearn.feature_extraction.text import CountVectorizer, HashingVectorizer, TfidfTransformer
 from sklearn.preprocessing import normalize
 from sklearn.svm import LinearSVC
 
-from spark_llm.operators.labels.cascade import features
-from spark_llm.operators.labels.cascade.features import CHARACTERS, PHRASES, VECTORS, WORDS, Matrices
 from spark_llm.operators.labels.cascade.targets import Array
 
 Judge = Callable[[Array, Array, Array], float]
@@ -26,6 +27,14 @@ _MOST_FEATURES = 30_000
 # Below this share, phrases and groups of characters cannot repay their time.
 _WORDS_WILL_DO = 0.02
 _ROWS_AT_ONCE = 1000
+Matrices = dict[str, Any]
+"""For each kind of feature, a matrix with a row for each input."""
+
+VECTORS, WORDS, PHRASES, CHARACTERS = "vectors", "words", "phrases", "characters"
+_TOKEN = re.compile(r"\w+|[^\w\s]")
+_HASHING = {"n_features": 1 << 20, "alternate_sign": False, "dtype": np.float32}
+# Groups of characters help where a text has few words, and are five times as many.
+_CHARACTERS_READ = 600
 
 
 class _Weighting:
@@ -82,7 +91,7 @@ class Classifier:
             some = readable[start : start + _ROWS_AT_ONCE]
             rows = np.empty((len(some), 0))
             if self._weighting:
-                rows = self._weighting.of(features.read([inputs[at] for at in some.tolist()], self._weighting.kinds))
+                rows = self._weighting.of(read_features([inputs[at] for at in some.tolist()], self._weighting.kinds))
             labels[some], margins[some] = self._svm.guess(rows)
         return labels, margins
 
@@ -104,7 +113,7 @@ class Examples:
         kept = [at for at, one in enumerate(inputs) if _can_read(one, self._width)]
         for start in range(0, len(kept), _ROWS_AT_ONCE):
             some = [inputs[at] for at in kept[start : start + _ROWS_AT_ONCE]]
-            self._rows = features.stacked(self._rows, features.read(some, kinds))
+            self._rows = stacked(self._rows, read_features(some, kinds))
         self.labels = np.concatenate([self.labels, np.array([labels[at] for at in kept], int)])
 
     def trained(self, judge: Judge, is_balanced: bool) -> tuple[Classifier, float]:
@@ -128,3 +137,35 @@ class Examples:
 
 def _can_read(one: Any, width: int | None) -> bool:
     return one is not None and (width is None or (len(one) == width > 0 and bool(np.isfinite(one).all())))
+
+
+def read_features(inputs: Sequence[Any], kinds: Sequence[str]) -> Matrices:
+    """PHRASES are words and pairs of words."""
+    if VECTORS in kinds:
+        return {VECTORS: np.array(inputs, np.float32)}
+    texts = [text.lower() for text in inputs]
+    # The empty token gives every text a feature.
+    tokens = [["", *_TOKEN.findall(text)] for text in texts]
+    hashed = FeatureHasher(input_type="string", **_HASHING).transform
+    found = {WORDS: hashed(tokens)}
+    if PHRASES in kinds:
+        found[PHRASES] = found[WORDS] + hashed(map(" ".join, itertools.pairwise(each)) for each in tokens)
+    if CHARACTERS in kinds:
+        found[CHARACTERS] = _groups_of_characters(texts)
+    return found
+
+
+def stacked(upper: Matrices, lower: Matrices) -> Matrices:
+    if not upper or not lower:
+        return upper or lower
+    if VECTORS in upper:
+        return {VECTORS: np.vstack([upper[VECTORS], lower[VECTORS]])}
+    return {kind: sparse.vstack([upper[kind], lower[kind]], "csr") for kind in upper}
+
+
+def _groups_of_characters(texts: Sequence[str]) -> Any:
+    """No group spans two words, so each distinct word is cut up only once."""
+    words = CountVectorizer(analyzer=str.split, dtype=np.float32)
+    counts = words.fit_transform([text[:_CHARACTERS_READ] + " ." for text in texts])
+    groups = HashingVectorizer(analyzer="char_wb", ngram_range=(2, 5), lowercase=False, norm=None, **_HASHING)
+    return (counts @ groups.transform(words.get_feature_names_out())).tocsr()

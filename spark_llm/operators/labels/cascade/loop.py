@@ -42,17 +42,17 @@ class Table(Protocol):
 
 
 @dataclass(frozen=True)
-class Finding:
+class RuleSearch:
     rule: Rule
     sample: Sample | None = None
     why_none: str | None = None
     """Why there is no sample, so that the model gets every row."""
 
 
-def find_rule(table: Table, target: Target) -> Finding:
+def find_rule(table: Table, target: Target) -> RuleSearch:
     rows = table.rows
     if not target.is_worth_it(rows):
-        return Finding(Rule(), why_none="The table is too small for a classifier to save calls")
+        return RuleSearch(Rule(), why_none="The table is too small for a classifier to save calls")
     training, share_sent = sample_sizes.first_training_rows(rows), None
     while True:
         # What the model labels meanwhile must follow from answers alone, so that a resumed call draws the same.
@@ -71,6 +71,6 @@ def find_rule(table: Table, target: Target) -> Finding:
     testing = target.test_rows(rows, trained_on)
     while (growth := target.growth(sample := table.test(min(testing / rows, 1 - trained_on), target))) > 1:
         if testing / rows >= 1 - trained_on:
-            return Finding(Rule(), why_none="Too few rows are a yes for a classifier to be tested")
+            return RuleSearch(Rule(), why_none="Too few rows are a yes for a classifier to be tested")
         testing *= growth
-    return Finding(target.rule(sample, trained_on), sample)
+    return RuleSearch(target.rule(sample, trained_on), sample)

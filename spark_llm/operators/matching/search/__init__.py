@@ -1,0 +1,1 @@
+"""Finds each item's most similar items, without a cross join."""

@@ -246,10 +246,10 @@ def _shared_gpus(spec: ServerSpec, hosts: Sequence[HostFacts]) -> Findings:
 
 
 def check_versions(by_node: Mapping[str, Mapping[str, str | None]]) -> Findings:
-    """`by_node` gives each node's versions by package; the driver is one of the nodes."""
+    """`by_node` gives each node's versions by package. Another spark_llm is refused before a survey can run."""
     for package in sorted({name for found in by_node.values() for name in found}):
         nodes = {version: node for node, found in by_node.items() if (version := found.get(package))}
         if len(nodes) > 1:
             listed = ", ".join(f"{version} ({node})" for version, node in nodes.items())
             message = f"{package} differs between nodes: {listed}. Install one version everywhere."
-            yield Finding("error" if package == "spark_llm" else "warning", message, "versions")
+            yield Finding("warning", message, "versions")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from spark_llm.serving.driver.control.placement import Placement, helpers_of
 from spark_llm.serving.driver.control.server_registry import Entry, Registry
@@ -19,7 +19,10 @@ class Heartbeats:
     def __init__(self, add_counts: Callable[[Counts, Counts | None], None]) -> None:
         self.is_stopped = False
         self._add_counts = add_counts
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
+        # Each server has a thread that waits for news. A heartbeat must not wake all of those.
+        self._has_news = threading.Condition(self._lock)
+        self._has_heard = threading.Condition(self._lock)
         self._registry = Registry()
         self._round = self._log_lines = 0
         self.ended_calls: list[str] = []
@@ -32,7 +35,7 @@ class Heartbeats:
         if status.new_log:
             self.on_log(status)
             status.new_log = b""
-        with self._changed:
+        with self._lock:
             known = self._registry.entries.get(status.instance)
             if known and any(status.counts.total.get(name, 0) < n for name, n in known.status.counts.total.items()):
                 return  # overtaken by a later one
@@ -41,16 +44,16 @@ class Heartbeats:
             self._add_counts(status.counts, known.status.counts if known else None)
             status.log = status.log or (known.status.log if known else "")
             beat = (round, True) if is_beat else (known.round, known.is_beating) if known else (None, False)
-            self._registry.entries[status.instance] = Entry(status, time.monotonic(), *beat)
+            self._registry.put(Entry(status, time.monotonic(), *beat))
             if self.placement.has_groups and status.peer != (known and known.status.peer):
                 self._round += 1  # its followers wait to hear where it listens
-                self._changed.notify_all()
-            elif round != (known and known.round) or status.state == "stopped":
-                self._changed.notify_all()
+                self._has_news.notify_all()
+            if round != (known and known.round) or status.state == "stopped":
+                self._has_heard.notify_all()
 
     def wait_for_news(self, executor: str, round: int | None) -> Instructions:
-        with self._changed:
-            self._changed.wait_for(lambda: self.is_stopped or self._round != round, self._registry.interval)
+        with self._lock:
+            self._has_news.wait_for(lambda: self.is_stopped or self._round != round, self._registry.interval)
             news = Instructions(self.is_stopped, self._round, self._log_lines, self.ended_calls, self._needs_peers)
             if self.placement.has_groups:
                 news.accepts_peers, news.role = True, self.placement.role_of(executor, statuses := self._by_executor())
@@ -58,12 +61,12 @@ class Heartbeats:
             return news
 
     def peers_for(self, executor: str) -> PeerList:
-        with self._changed:
+        with self._lock:
             self._have_supervisors_listen()
             return self.placement.peers_for(executor, self._by_executor())
 
     def helpers_for(self, executor: str) -> HelperList:
-        with self._changed:
+        with self._lock:
             if helpers := helpers_of(executor, self._by_executor()):
                 self._have_supervisors_listen()
             peers, interval = [one.peer for one in helpers if one.peer], self._registry.interval
@@ -72,53 +75,55 @@ class Heartbeats:
     def _have_supervisors_listen(self) -> None:
         if not self._needs_peers:
             self._needs_peers, self._round = True, self._round + 1
-            self._changed.notify_all()
+            self._has_news.notify_all()
 
     def add_groups(self, executors: Sequence[str], size: int, patience: float) -> None:
-        with self._changed:
+        with self._lock:
             self.placement.add_groups(executors, size, patience, self._by_executor())
 
     def needs_newcomers(self) -> bool:
         """Whether an executor that has no supervisor could fill a group, or take over from a failed server."""
-        with self._changed:
+        with self._lock:
             statuses = self._by_executor()
             is_short = self.placement.vacancies(statuses) or (self._needs_peers and self.placement.is_hopeless)
         return bool(is_short) and self.placement.has_unheard_executors(statuses)
 
-    def _by_executor(self) -> dict[str, ServerStatus]:
-        return {status.executor: status for status in self._registry.statuses()}
+    def _by_executor(self) -> Mapping[str, ServerStatus]:
+        return self._registry.by_executor()
 
     def end_call(self, call: str) -> None:
         """Has the call's tasks hand in what they have, and send no more."""
-        with self._changed:
+        with self._lock:
             self.ended_calls = [*self.ended_calls[-_ENDED_CALLS_KEPT:], call]
             self._round += 1
-            self._changed.notify_all()
+            self._has_news.notify_all()
 
     def statuses(self) -> list[ServerStatus]:
-        with self._changed:
+        with self._lock:
             return self._registry.statuses()
 
     def mark_stopped(self, executors: Collection[str]) -> None:
-        with self._changed:
+        with self._lock:
             self._registry.mark_stopped(executors)
 
     def refresh(self, log_lines: int = 0) -> None:
         """Waits for a fresh heartbeat from every server."""
-        with self._changed:
+        with self._lock:
             self._round += 1
             self._log_lines, wanted = log_lines, self._round
-            self._changed.notify_all()
-            self._changed.wait_for(lambda: all((entry.round or 0) >= wanted for entry in self._registry.live()), 5)
+            self._has_news.notify_all()
+            self._has_heard.wait_for(lambda: all((entry.round or 0) >= wanted for entry in self._registry.live()), 5)
             self._log_lines = 0
 
     def stop(self) -> bool:
         """Whether every server has confirmed its end. A silent one may be beating to a notebook that adopted it."""
-        with self._changed:
+        with self._lock:
             self.is_stopped, entries = True, self._registry.entries
             # A server that is ending sends no heartbeats, so silence proves nothing here.
             waiting = [entry.status.instance for entry in self._registry.live()]
-            self._changed.notify_all()
+            self._has_news.notify_all()
             none_silent = all(status.state != "lost" for status in self.statuses())
-            ended = self._changed.wait_for(lambda: all(entries[name].status.state == "stopped" for name in waiting), 12)
+            ended = self._has_heard.wait_for(
+                lambda: all(entries[name].status.state == "stopped" for name in waiting), 12
+            )
             return none_silent and ended

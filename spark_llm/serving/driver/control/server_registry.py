@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -26,6 +27,18 @@ class Registry:
 
     def __init__(self) -> None:
         self.entries: dict[str, Entry] = {}
+        self._by_executor: dict[str, ServerStatus] = {}
+        self._listed_at = -math.inf
+
+    def put(self, entry: Entry) -> None:
+        self.entries[entry.status.instance] = entry
+        self._by_executor[entry.status.executor] = entry.status
+
+    def by_executor(self) -> Mapping[str, ServerStatus]:
+        """Returns the same as `statuses`, but notices silence up to a second late, so that it is cheap."""
+        if time.monotonic() - self._listed_at > 1:
+            self._listed_at, self._by_executor = time.monotonic(), {one.executor: one for one in self.statuses()}
+        return self._by_executor
 
     @property
     def interval(self) -> float:
@@ -36,6 +49,7 @@ class Registry:
         return [entry for entry in self.entries.values() if self._is_live(entry)]
 
     def mark_stopped(self, executors: Collection[str]) -> None:
+        self._listed_at = -math.inf
         for entry in self.entries.values():
             if entry.status.executor in executors:
                 entry.status = replace(entry.status, state="stopped", pid=None)

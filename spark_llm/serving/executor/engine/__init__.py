@@ -1,0 +1,1 @@
+"""The supervisor's care of its vLLM: launching, watching, restarting and ending it."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import dataclasses
-import itertools
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -18,10 +17,9 @@ from spark_llm.errors import ConfigError, ServerLostError, ServerStartError, Spa
 from spark_llm.serving.executor.engine import process_tree
 from spark_llm.serving.executor.engine.engine_process import EngineFailure
 from spark_llm.serving.executor.engine.group import Followers
+from spark_llm.serving.executor.engine.health import LoadMeter, StallDetector
 from spark_llm.serving.executor.engine.launcher import Launcher
-from spark_llm.serving.executor.engine.load import LoadMeter
-from spark_llm.serving.executor.engine.stall_detector import StallDetector
-from spark_llm.serving.executor.host.repositories import pause_after
+from spark_llm.serving.executor.host import repositories
 from spark_llm.serving.executor.supervisor.protocol import End, Serving
 from spark_llm.serving.spec import Lease
 from spark_llm.serving.vllm import server_probe, versions
@@ -183,8 +181,8 @@ class EngineKeeper:
             self._counts["restarts"] += 1
 
     async def _start(self) -> None:
-        began, failures = time.monotonic(), 0
-        for attempt in itertools.count():
+        pauses, failures = repositories.pauses(self.lease.startup_timeout), 0
+        while True:
             await self._gather_followers()
             try:
                 info = await self._launch()
@@ -196,8 +194,8 @@ class EngineKeeper:
             except EngineFailure as failure:
                 await self._end_engines(grace=1)
                 cause = found.kind if (found := self._telling_log()[2]) else None
-                if cause == "hf_rate_limited" and time.monotonic() - began < self.lease.startup_timeout:
-                    await asyncio.sleep(pause_after(attempt))
+                if cause == "hf_rate_limited" and (pause := next(pauses, None)):
+                    await asyncio.sleep(pause)
                     continue
                 failures += 1
                 if (self._has_served or cause in _PASSING_START_FAULTS) and failures < FAILED_STARTS:

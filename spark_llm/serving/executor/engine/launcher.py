@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-import itertools
 import secrets
-import time
 
 from spark_llm.serving.executor.engine.engine_log import EngineLog
 from spark_llm.serving.executor.engine.engine_process import EngineProcess
@@ -72,13 +70,12 @@ class Launcher:
         self._folder.write_claim(None)
 
     async def _facts_and_adapters(self) -> tuple[facts.HostFacts, dict[str, str]]:
-        spec, deadline = self.lease.spec, time.monotonic() + self.lease.startup_timeout
-        for attempt in itertools.count():
+        spec, pauses = self.lease.spec, repositories.pauses(self.lease.startup_timeout)
+        while True:
             host = await asyncio.to_thread(facts.gather, spec, self._executor, patient=True)
             adapters = await asyncio.to_thread(repositories.adapter_folders, spec, self.lease.startup_timeout)
             is_limited = adapters is None or (host.model and host.model.problem == "rate_limited")
-            if not is_limited or time.monotonic() > deadline:
-                break
-            self.log.note("Hugging Face is limiting the rate of requests. Waiting.")
-            await asyncio.sleep(repositories.pause_after(attempt))
-        return host, adapters or {}
+            if not is_limited or (pause := next(pauses, None)) is None:
+                return host, adapters or {}
+            self.log.note(repositories.RATE_IS_LIMITED)
+            await asyncio.sleep(pause)

@@ -1,0 +1,1 @@
+"""The machine that an executor runs on: its GPUs, environment, installed vLLM, model files and run folder."""

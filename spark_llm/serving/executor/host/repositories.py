@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 import random
 import re
 import subprocess
-from collections.abc import Mapping
+import time
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -18,11 +20,17 @@ from spark_llm.serving.spec import ServerSpec
 
 _REPOSITORY = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 _SECONDS_TO_ASK = 60
+RATE_IS_LIMITED = "Hugging Face is limiting the rate of requests. Waiting."
 
 
-def pause_after(attempt: int) -> float:
-    """Seconds to wait after HTTP 429. Many servers start at once, and must not all come back at once."""
-    return min(60.0, 2.0**attempt) * random.uniform(1, 2)
+def pauses(seconds: float) -> Iterator[float]:
+    """Yields how long to wait after each HTTP 429, until so many seconds from now.
+
+    Many servers start at once, and must not all come back at once.
+    """
+    deadline = time.monotonic() + seconds
+    attempts = itertools.takewhile(lambda _: time.monotonic() < deadline, itertools.count())
+    return (2.0 ** min(attempt, 6) * random.uniform(1, 2) for attempt in attempts)
 
 
 def resolve(spec: ServerSpec) -> dict[str, str] | None:

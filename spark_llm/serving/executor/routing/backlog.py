@@ -52,6 +52,11 @@ class Backlog:
     def own_room(self) -> int:
         return self._own.limiter.room - self._reserved[None]
 
+    @property
+    def unused_while_sharing(self) -> int:
+        """Most of the engine's queue. What waits there cannot move, and on a slow card it would be the job's tail."""
+        return self._own.limiter.places // 4
+
     def was_needed(self) -> bool:
         """Returns whether any request has found the own server full since the last call, or still waits."""
         was_used, self._has_been_used = self._has_been_used, False
@@ -75,6 +80,8 @@ class Backlog:
         rooms: dict[Server, int] = {None: self.own_room}
         for helper, room in self._helpers().items():
             rooms[helper] = room - self._reserved[helper]
+        if len(rooms) > 1:
+            rooms[None] -= self.unused_while_sharing
         while self._waiting:
             server = None if rooms[None] > 0 else max(rooms, key=rooms.__getitem__)
             if rooms[server] <= 0:

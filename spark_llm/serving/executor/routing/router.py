@@ -73,7 +73,7 @@ class Router:
         if self.guests.are_asking and self._keeper.state == "ready":
             await self.own.ready()
             free = self._backlog.own_room + self.guests.open - len(self._backlog)
-        self.guests.offer(max(0, min(free, self.own.dispatcher.limiter.places)))
+        self.guests.offer(max(0, min(free, self.own.dispatcher.limiter.places) - self._backlog.unused_while_sharing))
 
     def leave_helpers(self) -> None:
         self._helpers.hang_up()

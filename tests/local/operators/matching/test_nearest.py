@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from spark_llm import ConfigError, nearest
-from spark_llm.operators.matching.search import plan as search
+from spark_llm.operators.matching.search import spark_search
 
 
 def ids(found):
@@ -33,8 +33,8 @@ def test_by_text_with_equal_rows_nulls_and_columns_that_must_be_equal(spark, cap
 
 
 def test_by_vectors_in_several_shards_and_blocks_it_finds_what_a_cross_join_would(spark, monkeypatch):
-    monkeypatch.setattr(search, "SHARD_BYTES", 10_000)
-    monkeypatch.setattr(search, "_LEAST_BLOCK_ROWS", 50)
+    monkeypatch.setattr(spark_search, "SHARD_BYTES", 10_000)
+    monkeypatch.setattr(spark_search, "_LEAST_BLOCK_ROWS", 50)
     vectors = np.random.default_rng(0).standard_normal((400, 6))
     unusable = [None, [], [0.0] * 6, [float("nan")] * 6, [None, *[1.0] * 5], [float("inf")] * 6]
     df = spark.createDataFrame(enumerate([*vectors.tolist(), *unusable]), "id int, v array<double>")
@@ -47,7 +47,7 @@ def test_by_vectors_in_several_shards_and_blocks_it_finds_what_a_cross_join_woul
 
 
 def test_a_large_table_is_searched_roughly_and_the_log_says_how_well(spark, monkeypatch, caplog):
-    monkeypatch.setattr(search, "EXACT_ROWS", 100)
+    monkeypatch.setattr(spark_search, "EXACT_ROWS", 100)
     df = spark.range(900).selectExpr("id", "md5(string(id)) as text")
     assert (
         nearest(df.withColumn("text", df.text.substr(3, 20)), df, k=1, text="text").where("left.id = right.id").count()

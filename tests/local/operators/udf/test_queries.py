@@ -9,18 +9,12 @@ from pyspark.sql import functions as F
 from spark_llm import Endpoint
 from spark_llm.operators.udf import answer_store
 from spark_llm.spark.session_settings import tuned
-from tests.laws import BAD, counting_model
+from tests.laws import BAD
 from tests.support import answers, is_alive, numbered, prompts, sent, simulated, wait_until, with_word
 
 
 def answer_stores():
     return with_word(f"from {answer_store.__name__} import main; main()")
-
-
-@pytest.fixture(scope="module")
-def model():
-    with counting_model() as server:
-        yield server
 
 
 def test_a_quick_look_at_the_failed_rows_does_not_judge_a_part_of_the_table(spark, model):

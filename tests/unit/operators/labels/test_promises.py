@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from spark_llm.operators.labels.cascade import features, thresholds
+from spark_llm.operators.labels.cascade import classifier, thresholds
 from spark_llm.operators.labels.cascade.classifier import Examples
 from spark_llm.operators.labels.cascade.loop import Trained, find_rule
 from spark_llm.operators.labels.cascade.targets import UNDECIDED, YES, Agreement, RecallAndPrecision, Sample
@@ -110,8 +110,8 @@ def test_any_sample_gives_a_classifier(inputs, labels):
 
 
 def test_each_text_is_read_once_however_often_the_sample_doubles(monkeypatch):
-    read, reader = [], features.read
-    monkeypatch.setattr(features, "read", lambda inputs, kinds: read.extend(inputs) or reader(inputs, kinds))
+    read, reader = [], classifier.read_features
+    monkeypatch.setattr(classifier, "read_features", lambda inputs, kinds: read.extend(inputs) or reader(inputs, kinds))
     texts, examples = [f"{'late' if number % 2 else 'broken'} parcel {number}" for number in range(80)], Examples()
     for start, end in ((0, 20), (20, 40), (40, 80)):
         examples.add(texts[start:end], [number % 2 for number in range(start, end)])

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.stats import binom
 
-from spark_llm.operators.matching import audit
+from spark_llm.operators.matching import learning
 
 TRIALS = 2000
 
@@ -12,8 +12,8 @@ TRIALS = 2000
 def misses_the_promise(rng, found, hidden, recall):
     """`hidden` matches lie at random among the unasked candidates, whose scores say nothing of them."""
     scores = rng.random(hidden)
-    is_drawn = rng.random(hidden) < audit.share_to_ask(found, recall, 0.95)
-    is_asked = is_drawn | (scores >= audit.ask_from(scores[is_drawn].tolist()))
+    is_drawn = rng.random(hidden) < learning.share_to_ask(found, recall, 0.95)
+    is_asked = is_drawn | (scores >= learning.ask_from(scores[is_drawn].tolist()))
     return found + is_asked.sum() < recall * (found + hidden)
 
 
@@ -26,6 +26,6 @@ def test_matches_planted_at_random_break_the_promise_in_at_most_one_run_of_twent
 
 
 def test_the_audit_is_no_larger_than_the_promise_needs():
-    share = audit.share_to_ask(1000, 0.95, 0.95)
+    share = learning.share_to_ask(1000, 0.95, 0.95)
     assert binom.cdf(1, 54, share) == pytest.approx(0.05)
-    assert audit.share_to_ask(1_000_000, 0.95, 0.95) * 1_000_000 < 100, "its size must not grow with the table"
+    assert learning.share_to_ask(1_000_000, 0.95, 0.95) * 1_000_000 < 100, "its size must not grow with the table"

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from spark_llm.operators.matching.search import searching
+from spark_llm.operators.matching.search import search_cells
 from spark_llm.operators.matching.search.indexes import TextIndex, VectorIndex
 from spark_llm.operators.matching.search.letters import Weights
 from spark_llm.operators.matching.search.search_cells import hits_of_cells
@@ -17,7 +17,7 @@ def text_index(texts):
 
 
 def best(texts, query, k=1):
-    ((hits, _),) = searching.search(text_index(texts), [[query]], k, is_exact=True)
+    ((hits, _),) = search_cells.search(text_index(texts), [[query]], k, is_exact=True)
     return [texts[at] for at in hits.positions[0]], hits.similarities[0]
 
 
@@ -50,7 +50,7 @@ def test_a_list_is_filled_up_with_rows_that_share_nothing():
 def found_share(index, queries, size=200):
     """Of the exact nearest, and the accuracy that the search reports."""
     batches = [queries[start : start + size] for start in range(0, len(queries), size)]
-    results = list(searching.search(index, batches, 5, is_exact=False))[1:]
+    results = list(search_cells.search(index, batches, 5, is_exact=False))[1:]
     found = np.concatenate([hits.similarities for hits, _ in results])
     truth = index.exact(index.encoded(queries[size:]), 5).similarities
     assert (found <= truth + 1e-5).all(), "a similarity must be the true one"

@@ -209,11 +209,8 @@ def test_a_fact_that_cannot_be_had_skips_its_check_and_says_so():
 
 
 def test_versions_that_differ_are_named():
-    nodes = {"a": {"spark_llm": "1", "vLLM": "0.8.5"}, "b": {"spark_llm": "2", "vLLM": "0.9.0"}, "c": {"vLLM": None}}
-    assert [(found.level, found.message.split()[0]) for found in check_versions(nodes)] == [
-        ("error", "spark_llm"),
-        ("warning", "vLLM"),
-    ]
+    nodes = {"a": {"torch": "2", "vLLM": "0.8.5"}, "b": {"torch": "2", "vLLM": "0.9.0"}, "c": {"vLLM": None}}
+    assert [(found.level, found.message.split()[0]) for found in check_versions(nodes)] == [("warning", "vLLM")]
 
 
 def test_the_checks_know_groups():

@@ -13,7 +13,7 @@ from spark_llm.serving.driver.backends import Capacity
 from spark_llm.serving.driver.checks.report import CheckReport, Finding
 from spark_llm.serving.driver.control import listener
 from spark_llm.serving.driver.error_rates import ErrorRates
-from spark_llm.serving.driver.quota import Quota
+from spark_llm.serving.driver.monitor import Quota
 from spark_llm.spark import session_settings
 from spark_llm.spark.query_plans import QueryFacts, StageFacts
 from spark_llm.spark.settings import ClusterSettings

@@ -1,7 +1,7 @@
 import pytest
 
 from spark_llm.serving.executor.engine.engine_log import FILE_BYTES, EngineLog
-from spark_llm.serving.executor.engine.stall_detector import BENEFIT_OF_DOUBT, StallDetector
+from spark_llm.serving.executor.engine.health import BENEFIT_OF_DOUBT, StallDetector
 
 
 @pytest.mark.parametrize(

@@ -13,12 +13,12 @@ from functools import cached_property, partial
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
-from spark_llm.execution import plan
 from spark_llm.log import logger
 from spark_llm.operators.matching.search import search_cells
 from spark_llm.operators.matching.search.letters import Weights
 from spark_llm.operators.matching.sides import Side
 from spark_llm.spark import session_settings
+from spark_llm.spark.frames import union
 from spark_llm.spark.workspace import Workspace
 
 EXACT_ROWS = 20_000
@@ -70,7 +70,7 @@ class Search:
     def weights(self) -> Weights:
         """From a sample of both sides, drawn by their hashes."""
         sides = dict.fromkeys((self.left, self.right))
-        texts = plan.union([side.items.selectExpr("item", "binary(text) as text") for side in sides])
+        texts = union([side.items.selectExpr("item", "binary(text) as text") for side in sides])
         one_in = max(1, math.ceil(sum(side.distinct for side in sides) / _TEXTS_FOR_WEIGHTS))
         sample = texts.where(f"pmod(xxhash64(item), {one_in}) = 0").repartition(1)
         with session_settings.tuned(self._workspace.spark, self.small_batches):
@@ -85,7 +85,7 @@ class Search:
     def _in_cells(self, left: DataFrame) -> DataFrame:
         has_vectors, workspace = self.left.has_vectors, self._workspace
         value, size = ("vector", _BYTES_OF_VECTOR) if has_vectors else ("binary(text)", _BYTES_OF_TEXT)
-        items = plan.union(
+        items = union(
             [
                 one.selectExpr("scope", "item", f"{value} as value", f"{size} as bytes", f"{is_query} as is_query")
                 for one, is_query in ((left, True), (self.right.items, False))

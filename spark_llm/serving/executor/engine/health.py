@@ -1,4 +1,4 @@
-"""How full a server is, from samples of vLLM's metrics, and what keeps it from being fuller."""
+"""What samples of vLLM's metrics say: how full a server is, why it is not fuller, and whether it has hung."""
 
 from __future__ import annotations
 
@@ -12,6 +12,12 @@ _CACHE_IS_FULL = 0.95
 # A bottleneck is named once it has held for most of this time.
 _WINDOW_SECONDS = 10.0
 _MOST_OF_IT = 0.7
+_PROGRESS = ("generation_tokens", "prompt_tokens", "request_success", "iteration_tokens_total_count")
+_QUEUE = ("num_requests_running", "num_requests_waiting")
+# A server that burns CPU may be compiling a kernel or reading a long prompt; one without metrics may be
+# in the middle of long answers. But a deadlock can spin too, so they get longer, not for ever.
+BENEFIT_OF_DOUBT = 5
+_BUSY_CORES = 0.5
 
 
 class LoadMeter:
@@ -63,3 +69,30 @@ class LoadMeter:
             return None
         ((cause, samples),) = Counter(cause for _, cause in self._recent).most_common(1)
         return cause if samples >= _MOST_OF_IT * len(self._recent) else None
+
+
+class StallDetector:
+    """Goes by progress, since /health passes on an engine that has hung."""
+
+    def __init__(self, now: float) -> None:
+        self.active_at = now
+        self._progress_at = now
+        self._mark: tuple[float, ...] = ()
+        self._cpu_then = self._cores = self._stalled_for = 0.0
+
+    def observe(self, now: float, metrics: Mapping[str, float], answered: int, in_flight: int, cpu: float) -> None:
+        # A frozen server gives no metrics at all, and their going is no sign of life.
+        counters = tuple(metrics.get(name, 0.0) for name in _PROGRESS) if metrics else self._mark[1:]
+        mark = (answered, *counters)
+        busy = in_flight or any(metrics.get(name) for name in _QUEUE)
+        if busy or mark != self._mark:
+            self.active_at = now
+        if not busy or mark != self._mark:
+            self._progress_at, self._cpu_then = now, cpu
+        self._mark = mark
+        self._cores = (cpu - self._cpu_then) / max(now - self._progress_at, 1e-9)
+        self._stalled_for = now - self._progress_at
+
+    def is_hung(self, timeout: float) -> bool:
+        in_doubt = self._cores > _BUSY_CORES or len(self._mark) == 1
+        return self._stalled_for > timeout * (BENEFIT_OF_DOUBT if in_doubt else 1)

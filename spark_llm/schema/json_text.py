@@ -1,0 +1,34 @@
+"""Any value as the text that a model reads. Unlike `json.dumps`, it keeps a Decimal's digits."""
+
+from __future__ import annotations
+
+import json
+from decimal import Decimal
+from typing import Any
+
+from spark_llm.requests.template import not_utf_8
+
+
+def as_text(value: Any) -> str:
+    """Strings as they are; arrays, structs and maps as JSON; numbers without a needless exponent."""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, bytes):
+        try:
+            return value.decode()
+        except UnicodeDecodeError:
+            raise not_utf_8() from None
+    if isinstance(value, list):
+        return f"[{', '.join(map(_nested, value))}]"
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_nested(as_text(key))}: {_nested(item)}" for key, item in value.items()) + "}"
+    if value is None or isinstance(value, bool):
+        return json.dumps(value)
+    if isinstance(value, Decimal):
+        return format(value, "f" if abs(value.adjusted()) <= 38 else "g")
+    return str(value)
+
+
+def _nested(value: Any) -> str:
+    is_bare = value is None or isinstance(value, int | float | Decimal | list | dict)
+    return as_text(value) if is_bare else json.dumps(as_text(value), ensure_ascii=False)

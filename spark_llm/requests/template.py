@@ -99,9 +99,3 @@ def filled(values: Sequence[Any], names: Sequence[str], null_as: str | None) -> 
     raise RowError(
         "bad_input", f"The field {nulls[0]} is null, and others are not. To send such rows, pass null_as=''."
     )
-
-
-def not_utf_8() -> RowError:
-    return RowError(
-        "bad_input", "A value is not valid UTF-8. Decode it first, as with decode(cast(x as binary), 'ISO-8859-1')."
-    )

@@ -6,7 +6,7 @@ import json
 from decimal import Decimal
 from typing import Any
 
-from spark_llm.requests.template import not_utf_8
+from spark_llm.errors import RowError
 
 
 def as_text(value: Any) -> str:
@@ -32,3 +32,9 @@ def as_text(value: Any) -> str:
 def _nested(value: Any) -> str:
     is_bare = value is None or isinstance(value, int | float | Decimal | list | dict)
     return as_text(value) if is_bare else json.dumps(as_text(value), ensure_ascii=False)
+
+
+def not_utf_8() -> RowError:
+    return RowError(
+        "bad_input", "A value is not valid UTF-8. Decode it first, as with decode(cast(x as binary), 'ISO-8859-1')."
+    )

@@ -23,8 +23,8 @@ from spark_llm.errors import ConfigError, RowError, did_you_mean, first_line
 from spark_llm.requests.answerer import too_much_text
 from spark_llm.requests.options import is_column
 from spark_llm.requests.recipe import Recipe
-from spark_llm.requests.template import not_utf_8
 from spark_llm.requests.text import media
+from spark_llm.schema.json_text import not_utf_8
 
 _decode = msgspec.json.Decoder(float_hook=Decimal).decode
 NO_VALUES = "{}"

@@ -26,7 +26,8 @@ class Wording:
     """The verb's first wording, which stands for this one in checkpoints' keys."""
 
     def around(self, template: Template) -> Template:
-        return template.between(self.before, self.after)
+        # `between` adds parts even for empty texts, and the parts are in checkpoints' keys.
+        return template.between(self.before, self.after) if self.before or self.after else template
 
     def round(self, given: str | Mapping[str, Any], template: Template | None = None) -> str:
         """Returns an example's input as a whole prompt."""

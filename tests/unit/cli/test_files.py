@@ -13,6 +13,7 @@ from spark_llm import ConfigError
 from spark_llm.cli.config import Config, read_labels
 from spark_llm.cli.files import json_records, output_checks, reading, record_files
 from spark_llm.cli.files.places import Place
+from spark_llm.operators.generate import Generate
 from spark_llm.requests.template import Template
 
 CLEAN = 'id,review\n007,"Café; ""good"",\nreally"\n8,\n'
@@ -26,7 +27,7 @@ def read(tmp_path, content, name="in.csv", **settings):
 
 
 def opened(path, **settings):
-    return reading.Input(Place.of(str(path)), Config(**settings), Template.parse("{review}")).file
+    return reading.Input(Place.of(str(path)), Config(**settings), ["review"]).file
 
 
 def delimited(delimiter):
@@ -150,11 +151,11 @@ def test_json_lines_and_arrays(tmp_path, layout):
 def test_the_template_is_fitted_to_the_headers_spelling():
     template = Template.parse("{{x}} {review_text} {a.b} {meta.lang}")
     assert (
-        reading.fit_template(template, ["Review Text", "a.b", "Meta"], "f")
+        Generate(template=str(template)).respelt([reading.Spellings(["Review Text", "a.b", "Meta"], "f")]).template
         == "{{x}} {`Review Text`} {`a.b`} {`Meta`.lang}"
     )
     with pytest.raises(ConfigError, match="Did you mean 'review'"):
-        reading.fit_template(Template.parse("{reveiw}"), ["review"], "f")
+        Generate(template="{reveiw}").respelt([reading.Spellings(["review"], "f")])
 
 
 def test_labels_come_from_a_file(tmp_path):
@@ -255,15 +256,15 @@ def test_a_file_that_contradicts_its_encoding_is_refused(tmp_path, encoding):
 @pytest.mark.parametrize("delimiter", ",;")
 def test_comments_and_titles_are_no_header_where_the_question_names_no_column(tmp_path, top, delimiter):
     (path := tmp_path / "in.csv").write_text(top + delimited(delimiter))
-    assert list(reading.Input(Place.of(str(path)), Config(), Template((), ())).file.records()) == RECORDS
+    assert list(reading.Input(Place.of(str(path)), Config(), ()).file.records()) == RECORDS
 
 
 def test_a_comment_that_could_be_the_header_is_refused(tmp_path):
     (path := tmp_path / "in.csv").write_text("# id,review\n1,good\n2,bad\n")
     with pytest.raises(ConfigError, match=r"Line 1 .* may be a comment or the header"):
-        reading.Input(Place.of(str(path)), Config(), Template((), ()))
+        reading.Input(Place.of(str(path)), Config(), ())
     path.write_text("#,review\n1,good\n")
-    assert list(reading.Input(Place.of(str(path)), Config(), Template((), ())).file.kinds) == ["#", "review"]
+    assert list(reading.Input(Place.of(str(path)), Config(), ()).file.kinds) == ["#", "review"]
 
 
 def test_one_object_with_short_lists_is_one_row(tmp_path):

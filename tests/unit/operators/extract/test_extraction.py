@@ -12,6 +12,7 @@ from spark_llm.operators.extract import evidence
 from spark_llm.operators.extract.fields import FieldSchema
 from spark_llm.operators.extract.merging import Piece, merged
 from spark_llm.operators.extract.quotes import Searchable
+from spark_llm.operators.extract.wording import for_the_model
 from spark_llm.schema.conversion import output_schema
 
 LINE = {"type": "object", "properties": {"item": {"type": "string"}, "price": {"type": "number"}}}
@@ -28,10 +29,10 @@ INVOICE = {
 
 def test_the_model_is_told_each_field_and_its_quotes_are_no_part_of_the_value():
     schema = FieldSchema.of(output_schema(INVOICE, None), has_quotes=True)
-    assert schema.listed() == (
-        'vendor (text: who issued it), state (one of "paid", "open"), '
-        "lines (list of object with item (text), price (number))"
-    )
+    assert (
+        'with vendor (text: who issued it), state (one of "paid", "open"), '
+        "lines (list of object with item (text), price (number)). "
+    ) in for_the_model(schema, None).after
     assert schema.constraint["required"] == ["vendor", "state", "state_quote", "lines"]
     reply = json.dumps(
         {"vendor": "A", "state": None, "state_quote": None, "lines": [{"item": "x", "price": 2, "price_quote": "two"}]}

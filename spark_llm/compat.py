@@ -28,7 +28,7 @@ class VLLMServerManager:
 
     @property
     def host_to_http_url(self) -> dict[str, str]:
-        """For a task to look up by `socket.gethostname()`."""
+        """Each host's URL, for a task to look up by `socket.gethostname()`."""
         if not self._urls:
             raise ConfigError("No servers are running. Call start_servers() first.")
         return dict(self._urls)
@@ -63,7 +63,7 @@ class VLLMServerManager:
         return started
 
     def stop_servers(self) -> list[bool]:
-        """For each server, whether it confirmed its end."""
+        """Stops the servers, and returns for each whether it confirmed its end."""
         manager, self._manager, self._urls = self._manager, None, {}
         if manager is None:
             return []

@@ -19,7 +19,7 @@ def html_table(caption: str, header: Sequence[str], rows: Iterable[Sequence[obje
 
 
 def svg_line(title: str, points: Sequence[tuple[float, float]]) -> str:
-    """A chart of values over seconds, from 0 on both axes. Empty for fewer than two points."""
+    """Returns a chart of values over seconds, from 0 on both axes. Empty for fewer than two points."""
     if len(points) < 2:
         return ""
     end, top = points[-1][0] or 1, max(value for _, value in points)

@@ -68,7 +68,7 @@ class Endpoint(Verbs):
 
 
 def _address(url: object, key: str | None) -> tuple[Address, str | None]:
-    """And the model, where the URL names one."""
+    """Parses a URL into an Address and the model that it names."""
     try:
         parts = urlsplit(str(url).strip())
         is_web = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0

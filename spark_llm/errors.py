@@ -49,7 +49,10 @@ class RowError(Exception):
     """One row's failure. It becomes the `error` field of `details` and never reaches the user as raised."""
 
     def __init__(self, kind: str, message: str, *, is_passing: bool = False) -> None:
-        """What a server or a validator said goes last in `message`, after "The server said: " or the like."""
+        """Describes one row's failure.
+
+        What a server or a validator said goes last in `message`, after "The server said: " or the like.
+        """
         super().__init__(message)
         self.kind = kind
         self.is_passing = is_passing
@@ -57,12 +60,15 @@ class RowError(Exception):
 
 
 def call_ended() -> SparkLLMError:
-    """For the tasks of a call that the driver is ending. Another error is the cause."""
+    """Returns the error for the tasks of a call that the driver is ending. Another error is the cause."""
     return SparkLLMError("The call has been ended.")
 
 
 def without_quotation(message: str) -> str:
-    """A row's error for a log or an exception. Other people's words may quote the row, so they stay in `details`."""
+    """Shortens a row's error for a log or an exception.
+
+    Other people's words may quote the row, so they stay in `details`.
+    """
     return re.split(r" ?The (?:server|validator) said: ", message, maxsplit=1)[0]
 
 
@@ -85,7 +91,7 @@ def leaving_task() -> Iterator[None]:
 
 
 def as_raised_in_task(error: SparkLLMError) -> str:
-    """The text by which `unwrap` knows an error of ours, for one that a Spark expression raises."""
+    """Returns the text by which `unwrap` knows an error of ours, for one that a Spark expression raises."""
     return f"spark_llm.errors.{type(error).__name__}: {error}{_FOOTER}an executor)"
 
 
@@ -94,7 +100,7 @@ def without_footer(message: str) -> str:
 
 
 def unwrap(error: BaseException | None) -> SparkLLMError | None:
-    """The error of ours inside one of Spark's, if there is one."""
+    """Returns the error of ours inside one of Spark's, if there is one."""
     if error is None or isinstance(error, SparkLLMError):
         return None
     found = _WRAPPED.search(str(error))
@@ -117,7 +123,7 @@ def did_you_mean(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    """Spark's message without the Java stack."""
+    """Returns Spark's message without the Java stack."""
     text = str(getattr(error, "java_exception", None) or error).strip()
     return text.splitlines()[0].split(" SQLSTATE")[0][:600] if text else type(error).__name__
 

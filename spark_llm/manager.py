@@ -149,7 +149,7 @@ class ServerManager(Verbs):
         self._backend: ManagedBackend = ManagedBackend(spark, lease)
 
     def check(self) -> CheckReport:
-        """Every error and warning about the configuration, the executors and the model. It starts nothing."""
+        """Returns every error and warning about the configuration, the executors and the model. It starts nothing."""
         spark, cluster, lease = self._prepare()
         return preflight(spark, cluster, lease, self._on_demand, self._waived).report
 
@@ -207,7 +207,7 @@ class ServerManager(Verbs):
             fleet.stop()
 
     def servers(self) -> list[Server]:
-        """The servers that exist now, one for each executor."""
+        """Returns the servers that exist now, one for each executor."""
         return [
             _server(status)
             for status in (self._backend.fleet.control.refresh() if self._backend.fleet else [])
@@ -215,7 +215,7 @@ class ServerManager(Verbs):
         ]
 
     def logs(self, lines: int = 100) -> dict[str, str]:
-        """The end of each server's log, by executor. After `stop()`, up to 200 lines remain."""
+        """Returns the end of each server's log, by executor. After `stop()`, up to 200 lines remain."""
         statuses = self._backend.fleet.control.refresh(max(1, lines)) if self._backend.fleet else []
         return {status.executor: "\n".join(status.log.splitlines()[-lines:]) for status in statuses}
 

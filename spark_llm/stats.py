@@ -140,7 +140,7 @@ class Counts:
 
 
 def _added(counts: dict[str, int], more: dict[str, int], less: dict[str, int]) -> dict[str, int]:
-    """A new dict, so that another thread can go on reading the old one."""
+    """Returns the sum as a new dict, so that another thread can go on reading the old one."""
     return {**counts, **{name: counts.get(name, 0) + count - less.get(name, 0) for name, count in more.items()}}
 
 

@@ -410,7 +410,7 @@ class Verbs:
         return estimate(self._backend, df, template, verb, checkpoint, arguments)
 
     def openai_client(self, **options: Any) -> OpenAI:
-        """A client for calls of your own; `options` go to `openai.OpenAI`. Close it when done.
+        """Returns a client for calls of your own; `options` go to `openai.OpenAI`. Close it when done.
 
         For a ServerManager it works only inside a Spark task, and reaches that executor's server.
 

@@ -85,7 +85,10 @@ class Checkpoint:
 
 
 def _by_request(records: DataFrame) -> DataFrame:
-    """A request counts once, and as an error only if it has no answer."""
+    """Returns a row for each stored request, with its task.
+
+    A request counts once, and as an error only if it has no answer.
+    """
     place = r"'spark-llm-format-[0-9]+/([0-9a-f]+)/([0-9T]{15})[^/]*(/[^/]+){1,2}$'"
     where = f"regexp_extract(file, {place}, 1) as task", f"regexp_extract(file, {place}, 2) as stamp"
     requests = records.where(f"not {IS_SKIPPED}").selectExpr("*", *where).groupBy("task", "key", "draw")

@@ -86,7 +86,10 @@ class Commits:
         self._folder.write(in_few_files, f"{self._place}/{name}", **{"parquet.block.size": str(32 << 20)})
 
     def _replaced(self, merged: str) -> list[str]:
-        """Without its list, a merged commit is read beside its sources, which only takes longer."""
+        """Returns the commits that a merged one replaces.
+
+        Without its list, a merged commit is read beside its sources, which only takes longer.
+        """
         if self._folder.has_hadoop_access:
             with suppress(Exception):
                 *names, last = spark_internals.read_small_file(self._folder.spark, self._list_of(merged)).split("\n")

@@ -68,7 +68,10 @@ class Use:
 
 
 def described(recipe: Recipe, deployment: Deployment, about: Mapping[str, Any]) -> dict[str, str | None]:
-    """`about` has the verb, and may have a template and options that stand for the recipe's."""
+    """Returns the description of a task, as COLUMNS.
+
+    `about` has the verb, and may have a template and options that stand for the recipe's.
+    """
     recipe = recipe.stage_of or recipe
     options = {name: value for name, value in recipe.options.items() if OPTIONS[name].in_key or name == "temperature"}
     options.update(dict.fromkeys(recipe.per_row, "a column"), **about.get("options", {}))
@@ -93,14 +96,14 @@ def described(recipe: Recipe, deployment: Deployment, about: Mapping[str, Any]) 
 
 
 def _without_texts(value: Any) -> Any:
-    """A text in `extra_body` may be a key."""
+    """Replaces each text by its hash. A text in `extra_body` may be a key."""
     if isinstance(value, Mapping):
         return {name: _without_texts(item) for name, item in value.items()}
     return value if value is None or isinstance(value, int | float) else digest(value)
 
 
 def record(folder: Folder, task: str, use: Use, description: Mapping[str, str | None], tasks: int) -> None:
-    """Several Spark tasks write it, which proves that the task's folder can be written and that the nodes share it."""
+    """Writes a use with its description. Several Spark tasks write it, to prove that the nodes share the folder."""
     values = [F.lit(value).cast("string").alias(name) for name, value in description.items()]
     place = f"{folder.of_task(task)}/{use}"
     folder.write(folder.spark.range(tasks, numPartitions=tasks).select(*values), place)

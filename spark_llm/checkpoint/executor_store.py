@@ -26,11 +26,14 @@ class Store:
         self._records: defaultdict[Part, list[DataFrame]] = defaultdict(list)
 
     def earlier_keys(self, part: Part, values: RowValues) -> Column | None:
-        """An array of the keys under which older formats may hold a row's answer."""
+        """Returns an array of the keys under which older formats may hold a row's answer."""
         return None
 
     def lookup(self, part: Part, wanted: DataFrame, count: int) -> DataFrame | None:
-        """One record for each request of `wanted` that an earlier call has answered. There are at most `count`."""
+        """Returns one record for each request of `wanted` that an earlier call has answered.
+
+        There are at most `count`.
+        """
         return None
 
     def explain(self, parts: Sequence[Part], requests: int) -> None:
@@ -40,7 +43,7 @@ class Store:
         """Comes before requests are sent. Raises if their answers could not be held."""
 
     def holding(self, records: DataFrame) -> AbstractContextManager[DataFrame]:
-        """A copy of new records that lasts at least until they are committed."""
+        """Returns a copy of new records that lasts at least until they are committed."""
         workspace = self._workspace
         return nullcontext(
             workspace.keep_without_lineage(records)
@@ -52,11 +55,11 @@ class Store:
         self._records[part].append(records)
 
     def committed(self, part: Part) -> list[DataFrame]:
-        """The records that this call has committed."""
+        """Returns the records that this call has committed."""
         return self._records[part]
 
     def secure(self, result: DataFrame) -> DataFrame:
-        """A copy that outlasts the call, and needs neither the input nor the servers."""
+        """Returns a copy that outlasts the call, and needs neither the input nor the servers."""
         with self._workspace.planning():
             return executor_copies.detached(result, self._workspace.paid_for)
 

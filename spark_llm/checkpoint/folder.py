@@ -32,7 +32,7 @@ def stamp(seconds_ago: float = 0) -> str:
 
 
 def new_name() -> str:
-    """Names sort by the time at which they were made."""
+    """Returns a new name, which sorts by the time at which it was made."""
     return f"{stamp()}.{time.time_ns() // 1000 % 10**6:06}-{secrets.token_hex(4)}"
 
 
@@ -67,7 +67,7 @@ class Folder:
         return self._listing.has_hadoop_access
 
     def names_in(self, folder: str) -> list[str]:
-        """`folder` is a path within the checkpoint, as all that follow are."""
+        """Lists a folder, without hidden names. `folder` is a path within the checkpoint, as all that follow are."""
         if folder not in self._names:
             with self.explaining("read"):
                 self._names[folder] = [name for name in self._listing.names_in(folder) if name[0] not in "._"]
@@ -83,11 +83,14 @@ class Folder:
         return task[:TASK_NAME_LENGTH] in self.tasks(format)
 
     def in_task(self, task: str) -> list[str]:
-        """Its commits and its descriptions."""
+        """Returns its commits and its descriptions."""
         return self.names_in(self.of_task(task)) if self.has(task) else []
 
     def read(self, folders: Sequence[str], schema: str, *, is_strict: bool = False) -> DataFrame:
-        """With each row's `file`. Unless it is strict, it passes over what is damaged or gone."""
+        """Reads the Parquet files of these folders, with each row's `file`.
+
+        Unless it is strict, it passes over what is damaged or gone.
+        """
         lenient = str(not is_strict).lower()
         options = {"ignoreCorruptFiles": lenient, "ignoreMissingFiles": lenient, "pathGlobFilter": "*.parquet"}
         # Hadoop's own checksums are files of their own, which a copy or an object store does not have.
@@ -97,7 +100,10 @@ class Folder:
             return stored.selectExpr("*", "_metadata.file_path as file")
 
     def write(self, frame: DataFrame, folder: str, **options: str) -> None:
-        """Each write has a folder of its own, so that no two jobs share Hadoop's _temporary."""
+        """Writes a frame as Parquet.
+
+        Each write has a folder of its own, so that no two jobs share Hadoop's _temporary.
+        """
         with self.explaining("written"):
             frame.write.options(**options).parquet(self.path_of(folder))
 

@@ -26,7 +26,7 @@ _BROADCAST_KEYS = 500_000
 
 
 def only_wanted(stored: DataFrame, keys: DataFrame, count: int) -> DataFrame:
-    """Of a long history, the few records whose key may be among these."""
+    """Cuts a long history down to the records whose key may be among these."""
     if count > _BROADCAST_KEYS:
         return stored
     hashes = keys.selectExpr("xxhash64(*) as hash")
@@ -34,7 +34,7 @@ def only_wanted(stored: DataFrame, keys: DataFrame, count: int) -> DataFrame:
 
 
 def is_valid(recipe: Recipe, info: ServerInfo) -> str:
-    """In SQL, whether a record still holds."""
+    """Returns a condition in SQL that is true while a record still holds."""
     holding = ", ".join(f"'{condition}'" for condition in Conditions(recipe, info).holding)
     rules = ["not coalesce(is_passing, false)", f"coalesce(forall(conditions, one -> one in ({holding})), true)"]
     if info.max_model_len:
@@ -55,7 +55,7 @@ def is_valid(recipe: Recipe, info: ServerInfo) -> str:
 
 
 def _misjudged_by_earlier_releases(recipe: Recipe) -> str:
-    """In SQL, the records that passed a part of an answer for a whole, or took fenced JSON for invalid."""
+    """Returns a condition in SQL for the records that passed a part for a whole, or took fenced JSON for invalid."""
     known = "|".join([*WHOLE_ANSWER, "length", "content_filter", ""])
     wrong = [
         f"error_kind is null and lower(finish_reason) not rlike '^({known})$'",
@@ -67,7 +67,7 @@ def _misjudged_by_earlier_releases(recipe: Recipe) -> str:
 
 
 def best_records(wanted: DataFrame, stored: DataFrame, recipe: Recipe, info: ServerInfo) -> DataFrame:
-    """One record for each request that has a valid one, and the same one every time.
+    """Returns one record for each request that has a valid one, and the same one every time.
 
     An answer that ended by itself also serves another max_tokens that has room for it.
     """

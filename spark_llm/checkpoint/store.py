@@ -70,7 +70,10 @@ class _Task:
 
     @property
     def trusts_older_formats(self) -> bool:
-        """They have no conditions, and are taken to have had those of the first call that met them."""
+        """Whether this call may reuse their answers.
+
+        They have no conditions, and are taken to have those of the first call that met them.
+        """
         return self.use.variant == SIMULATED or not self.real_uses or self.real_uses[0].variant == self.use.variant
 
 
@@ -176,7 +179,7 @@ class CheckpointStore(Store):
         return [self._task(part).commits.read(names)] if (names := self._committed[part]) else []
 
     def secure(self, result: DataFrame) -> DataFrame:
-        """The copy goes when the program ends, or a week after a kill."""
+        """Copies the result into the checkpoint. The copy goes when the program ends, or a week after a kill."""
         for name in self._folder.names_in(TEMPORARY):
             if name < stamp(WEEK):
                 self._folder.remove(f"{TEMPORARY}/{name}")
@@ -208,7 +211,10 @@ class CheckpointStore(Store):
         return rows.join(notes.hint("merge"), "note_key", "left").drop("note_key")
 
     def add_notes(self, part: Part, notes: DataFrame) -> None:
-        """A note is a record that has only a key and `extras`, so that it is merged and forgotten with the answers."""
+        """Commits notes.
+
+        A note is a record that has only a key and `extras`, so that it is merged and forgotten with the answers.
+        """
         given = {"key": self._key_of_note(part), "extras": F.to_json(F.struct("note"))}
         records = notes.select(*(given.get(name, F.lit(None)).cast(kind).alias(name) for name, kind in RECORD.items()))
         with self._workspace.kept(records) as kept:

@@ -86,7 +86,10 @@ class Config:
 
     @classmethod
     def of(cls, flags: Mapping[str, Any], of_verbs: Mapping[str, Flag]) -> Config:
-        """`of_verbs` are the flags of all verbs' arguments, since one file may serve several commands."""
+        """Reads the settings from the flags and from the file that they name.
+
+        `of_verbs` are the flags of all verbs' arguments, since one file may serve several commands.
+        """
         path, known = flags.get("config"), {**FLAGS, **of_verbs}
         values = _normalised(_read_toml(Path(path)), known) if path else {}
         given = {k: v for k, v in flags.items() if k != "config" and v not in (None, (), [])}
@@ -169,7 +172,10 @@ def _normalised(values: Mapping[str, Any], flags: Mapping[str, Flag]) -> dict[st
 
 
 def _flat(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """TOML reads the dots in a bare spark.executor.cores as nested tables."""
+    """Joins the names of nested tables with dots.
+
+    TOML reads the dots in a bare spark.executor.cores as nested tables.
+    """
     flat = {}
     for key, value in table.items():
         flat.update(_flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value})
@@ -200,7 +206,10 @@ def read_labels(path: Path) -> list[str] | dict[str, str]:
 
 
 def _from_lines(lines: list[str], path: Path) -> dict[str, str]:
-    """A colon without a space after it may also be a part of the label, as in `topic:billing` or `10:30`."""
+    """Reads a label from each line, with any description after a colon.
+
+    A colon without a space after it may also be a part of the label, as in `topic:billing` or `10:30`.
+    """
     starts = Counter(line.partition(":")[0] for line in dict.fromkeys(lines))
     labels = {}
     for line in lines:

@@ -33,7 +33,10 @@ def _flag(name: str) -> str:
 
 
 def with_flags(message: str, flags: Collection[str]) -> str:
-    """What is quoted from a server's log stays as it is."""
+    """Replaces the names of arguments in a message by their flags.
+
+    What is quoted from a server's log stays as it is.
+    """
     lines = message.split("\n")
     spellings = {**_SPELLINGS, **{rf"{name}=(True|(?=[\s.,)]))": _flag(name) for name in flags}}
     for pattern, flag in spellings.items():

@@ -21,7 +21,7 @@ from spark_llm.spark.executors import read_layout, read_settings
 
 @contextmanager
 def own_checkpoint(spark: SparkSession, output: Place, backend: Backend) -> Iterator[str | None]:
-    """Its path, or None where it cannot be written."""
+    """Yields the checkpoint's path, or None where it cannot be written."""
     try:
         path = _prepared(spark, output)
     except Exception as error:

@@ -24,7 +24,7 @@ def command_of(kind: type[Task]) -> str:
 
 
 def argument_flags(kind: type[Task]) -> dict[str, tuple[str, Flag]]:
-    """By a flag's name: the argument that it sets, and the flag."""
+    """Returns, by each flag's name, the argument that it sets and the flag."""
     flagged = [one for one in fields(kind) if one.metadata.get("flag")]
     return {one.metadata["spelt"] or one.name: (one.name, one.metadata["flag"]) for one in flagged}
 

@@ -50,7 +50,7 @@ class _Batch:
         self.is_done = [False] * len(items)
 
     def ready(self) -> int:
-        """Where the results that are in order end."""
+        """Returns where the results that are in order end."""
         try:
             return self.is_done.index(False, self.given)
         except ValueError:
@@ -87,9 +87,10 @@ class OrderedMap(Generic[Item, Result]):
     def run(
         self, batches: Iterable[list[Item]], flush: Callable[[], None] | None = None
     ) -> Generator[list[Result], None, None]:
-        """With `flush`, a batch comes back in pieces, so that a reader who wants few results can end the run.
+        """Yields each batch's results, in order.
 
-        It is called before each wait.
+        With `flush`, a batch comes back in pieces, so that a reader who wants few results can end the run. It is called
+        before each wait.
         """
         early = flush is not None
         pause, due = _FIRST_PAUSE, 0.0
@@ -200,7 +201,7 @@ class OrderedMap(Generic[Item, Result]):
         return batch, index
 
     async def _work(self, handler: Handler[Item, Result], place: tuple[_Batch, int] | None) -> None:
-        """One item after another, since a task for each would cost as much as a short row does."""
+        """Handles one item after another, since a task for each would cost as much as a short row does."""
         while place:
             batch, index = place
             try:

@@ -37,14 +37,14 @@ class Outcome:
 
     @staticmethod
     def failed(answer: str, options: Options) -> str:
-        """In SQL, the share of a row that counts as failed: 0 or 1, or under `n` the number of its failed samples."""
+        """Returns SQL for how much of a row has failed: 0 or 1, or under `n` the number of its failed samples."""
         if samples := options.get("n"):
             return f"if({answer}.error is null, size({_errors(answer, options)}), {samples})"
         return f"int({answer}.error is not null)"
 
     @classmethod
     def aggregates(cls, answer: str, options: Options, *, has_guesses: bool = False) -> str:
-        """In SQL, over a column of `details`."""
+        """Returns SQL for the aggregates over a column of `details` that `of` reads."""
         is_asked = f"{answer}.decided_by = 'model'" if has_guesses else f"{answer} is not null"
         is_open, failed = f"{answer}.origin.call is not null", cls.failed(answer, options)
         conditions = {
@@ -79,7 +79,10 @@ class Outcome:
         return cls(counts, found.failed_rows, example, of_the_table, of_open_rows, found.calls)
 
     def check(self, options: Options, *, needs_every_row: bool) -> None:
-        """With `needs_every_row`, a failed row would not show in the result, so the user must have said what to do."""
+        """Raises InferenceError if the call may not return its rows.
+
+        With `needs_every_row`, a failed row would not show in the result, so the user must have said what to do.
+        """
         if self.example is None:
             return
         if options.get("on_error") == "raise":
@@ -96,7 +99,7 @@ class Outcome:
 
 
 def _errors(answer: str, options: Options) -> str:
-    """In SQL, an array of the errors of a row's samples, or else of its own. It is never null."""
+    """Returns SQL for an array of the errors of a row's samples, or else of its own. It is never null."""
     own = f"array_compact(array({answer}.error))"
     if "n" not in options:
         return own
@@ -118,7 +121,9 @@ class Result:
     needs_every_row: bool = field(default=False, kw_only=True)
 
     def table(self, where: Column | None = None, new: Mapping[str, Column] | None = None) -> DataFrame:
-        """The user's rows with the new columns: by default each one's value, or its details if they were asked for."""
+        """Returns the user's rows with the new columns: by default each one's value, or its details if they were asked
+        for.
+        """
         if new is None:
             new = {
                 name: F.col(f"answer_{number}" if options.get("details") else f"answer_{number}.value")
@@ -137,7 +142,7 @@ class Result:
         return None
 
     def judged(self) -> DataFrame:
-        """What the call returns. If too many rows have failed, the InferenceError carries it."""
+        """Returns what the call returns. If too many rows have failed, the InferenceError carries it."""
         shown = self.table() if self.shown is None else self.shown
         if (error := self.error()) is None:
             return shown

@@ -71,7 +71,10 @@ class _Tally:
 
 @contextmanager
 def _rare_collections() -> Iterator[None]:
-    """At its defaults the garbage collector spends a third of a short row's time walking the rows in flight."""
+    """Makes garbage collections rare.
+
+    At its defaults the garbage collector spends a third of a short row's time walking the rows in flight.
+    """
     before = gc.get_threshold()
     gc.set_threshold(max(before[0], _OBJECTS_BETWEEN_COLLECTIONS))
     try:

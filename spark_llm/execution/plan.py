@@ -38,7 +38,7 @@ class Load:
 
     @classmethod
     def of(cls, requests: int, size: float | None, squares: float | None) -> Load:
-        """From the aggregates in MEASURES."""
+        """Makes a Load from the aggregates in MEASURES."""
         return cls(requests, int(size / requests), (squares or 0) * requests / size**2) if size else cls(0, 0, 1.0)
 
 
@@ -53,7 +53,7 @@ EarlierKeys = Callable[[Part, RowValues], "Column | None"]
 
 
 def check_columns(df: DataFrame, recipe: Recipe) -> None:
-    """Names the argument that reads what the DataFrame does not have."""
+    """Raises ConfigError, with the argument's name, if the recipe reads what the DataFrame does not have."""
     refuse_fields_in("system", recipe.options.get("system"), df.columns)
     field_columns(df, recipe)
     for name, column in zip_longest(recipe.per_row, recipe.option_columns, fillvalue="images"):
@@ -75,7 +75,8 @@ def keyed(
     earlier_keys: EarlierKeys = lambda part, values: None,
     extras: Mapping[str, Column] | None = None,
 ) -> DataFrame:
-    """The input's columns as c0, c1, ..., so that no name can clash, then `extras`, and each part's own columns.
+    """Returns the input's columns as c0, c1, ..., so that no name can clash, then `extras`, and each part's own
+    columns.
 
     Those are its `request` and the IDENTITY of that, and `earlier_keys` for a store that has an older format.
     """
@@ -119,7 +120,10 @@ def _request_columns(df: DataFrame, part: Part, earlier_keys: EarlierKeys) -> di
 
 
 def _token_limit(column: Column) -> Column:
-    """Every value that is not a valid limit becomes -1, which its row is refused for."""
+    """Returns a row's own max_tokens.
+
+    Every value that is not a valid limit becomes -1, which its row is refused for.
+    """
     text = column.cast("string")
     is_valid = text.rlike(r"^[1-9]\d{0,9}$") & (F.typeof(column) != "string")
     return F.when(is_valid, text.cast("long")).when(column.isNotNull(), -1)
@@ -140,7 +144,7 @@ def _draw(part: Part, names: list[str]) -> Column:
 
 
 def stacked(rows: DataFrame, parts: Sequence[Part], columns: Sequence[str], shared: Sequence[str] = ()) -> DataFrame:
-    """A row for each row and part that has a request. A union would read the frame once for each part."""
+    """Returns a row for each row and part that has a request. A union would read the frame once for each part."""
     each = [
         [f"{part.number} as part", *(f"{part.name(name)} as {name}" for name in columns), *shared] for part in parts
     ]
@@ -150,7 +154,10 @@ def stacked(rows: DataFrame, parts: Sequence[Part], columns: Sequence[str], shar
 
 
 def without_answered(requests: DataFrame, parts: Sequence[Part]) -> DataFrame:
-    """A row has its `request` or its `stored` record. A request for further samples takes the stored ones along."""
+    """Leaves each row with either its `request` or its `stored` record.
+
+    A request for further samples takes the stored ones along.
+    """
     errors, lacking = sample_errors("stored.extras"), []
     for part in parts:
         if count := part.recipe.options.get("n"):
@@ -167,7 +174,10 @@ def without_answered(requests: DataFrame, parts: Sequence[Part]) -> DataFrame:
 
 
 def task_count(load: Load, capacity: Capacity) -> int:
-    """Every slot gets a task, if there is work for it. More than that lets Spark even out uneven work."""
+    """Returns the number of Spark tasks for a load.
+
+    Every slot gets a task, if there is work for it. More than that lets Spark even out uneven work.
+    """
     if load.requests <= capacity.servers * capacity.window:
         return max(1, min(load.requests, capacity.servers))
     shares_server = capacity.slots > capacity.servers
@@ -178,8 +188,11 @@ def task_count(load: Load, capacity: Capacity) -> int:
 
 
 def with_blocks(requests: DataFrame) -> DataFrame:
-    """One hash for each block of the request. Sorting by them puts shared prefixes together, as sorting the
-    text would, with a key a thirtieth the size, and scatters unrelated rows so that the long ones spread."""
+    """Adds `blocks`, one hash for each block of the request.
+
+    Sorting by them puts shared prefixes together, as sorting the text would, with a key a thirtieth the size, and
+    scatters unrelated rows so that the long ones spread.
+    """
     starts = f"sequence(1, length(data), {BLOCK_BYTES})"
     hashes = f"transform({starts}, start -> hash(substr(data, start, {BLOCK_BYTES})))"
     start = f"substr(cast(substr(request, 1, {_MOST_BLOCKS * BLOCK_BYTES}) as binary), 1, {_MOST_BLOCKS * BLOCK_BYTES})"
@@ -188,7 +201,7 @@ def with_blocks(requests: DataFrame) -> DataFrame:
 
 
 def in_prefix_order(requests: DataFrame, tasks: int) -> DataFrame:
-    """Ranges of equal size, so that one huge group, or a prefix common to all, is split like any other."""
+    """Sorts the requests into ranges of equal size, so that a huge group or a prefix common to all is split too."""
     # A first field that ends within the first block is a shared prefix too, which the blocks' hashes do not show.
     first_block = f"string(substr(binary(left(request, {BLOCK_BYTES})), 1, {BLOCK_BYTES}))"
     requests = requests.withColumn("lead", F.expr(f"""hash(substring_index({first_block}, ',"v1":', 1))"""))

@@ -123,7 +123,7 @@ class Runner:
     """Use it in a `with` block, whose end frees its copies and cancels any of its jobs that still run."""
 
     def __init__(self, spark: SparkSession, backend: Backend, settings: CallSettings, about: Mapping[str, Any]) -> None:
-        """`about` describes the call for a checkpoint's list of tasks."""
+        """Prepares a call. `about` describes the call for a checkpoint's list of tasks."""
         self._spark = spark
         self._backend = backend
         self._settings = settings
@@ -168,7 +168,7 @@ class Runner:
         self._sending = Sending(self.workspace, self.store, self.deployment, monitor, self._call)
 
     def answer(self, df: DataFrame, recipes: Mapping[str, Recipe]) -> Result:
-        """All the steps, for a verb that sends each row once."""
+        """Runs all the steps, for a verb that sends each row once."""
         rows = self.read(df, recipes)
         self.resolve(requests := self.requests(rows))
         return self.attach(rows, [self.answers(requests, part) for part in requests.parts])
@@ -188,7 +188,7 @@ class Runner:
         return Answered(frame, requests.rows)
 
     def read(self, df: DataFrame, recipes: Mapping[str, Recipe], extras: Mapping[str, Column] | None = None) -> Rows:
-        """Once, since rand() or an unordered limit would give other rows the second time.
+        """Copies the input, since rand() or an unordered limit would give other rows a second time.
 
         `extras` are more columns of each request, named by the caller.
         """
@@ -255,7 +255,7 @@ class Runner:
         self._sending.send(unanswered, load, requests.parts)
 
     def answers(self, requests: Requests, part: Part) -> DataFrame:
-        """IDENTITY, and the `details` as `answer`, for each request of a part that has an answer so far."""
+        """Returns IDENTITY, and the `details` as `answer`, for each request of a part that has an answer so far."""
         records = [new.selectExpr(*RECORD, "false as is_stored") for new in self.store.committed(part)]
         if "stored" in requests.frame.columns:
             stored = requests.frame.where(f"part = {part.number} and stored is not null")
@@ -273,7 +273,7 @@ class Runner:
         return columns.empty_details(recipe).withField("error", error).withField("origin", origin)
 
     def joined(self, rows: Rows, answers: Sequence[DataFrame]) -> DataFrame:
-        """The input's columns, each part's answer_N, the row's `hash`, and whether an answer `is_missing`."""
+        """Returns the input's columns, each part's answer_N, the row's `hash`, and whether an answer `is_missing`."""
         parts, workspace = list(rows.parts.values()), self.workspace
         own = [f"c{at}" for at in range(len(rows.names))]
         is_asked = [f"{part.name('request')} != '{inputs.NO_VALUES}' as {part.name('is_asked')}" for part in parts]
@@ -336,7 +336,7 @@ class Runner:
         return part
 
     def secure(self, frame: DataFrame, **aggregates: str) -> tuple[DataFrame, Row]:
-        """A copy that outlasts the call, and aggregates over it in SQL."""
+        """Returns a copy that outlasts the call, and aggregates over it in SQL."""
         for tries in itertools.count(1):
             try:
                 secured = self.store.secure(frame)

@@ -57,14 +57,17 @@ class Sent:
 
     @property
     def unevenness(self) -> float:
-        """1 where all answers are equally long."""
+        """How unequal the answers' lengths are. It is 1 where all are equally long."""
         if not self.completion_tokens:
             return 1.0
         return max(1.0, self.squared_completion_tokens * (self.requests - self.cached) / self.completion_tokens**2)
 
 
 def commit_size(capacity: Capacity, interval: float, speed: float | None, last: int, unevenness: float) -> int:
-    """The requests of the next commit. `speed` is in requests a second. A full server comes before the interval."""
+    """Returns the requests of the next commit. `speed` is in requests a second.
+
+    A full server comes before the interval.
+    """
     windows = _WINDOWS_AMONG_OTHERS if capacity.slots > capacity.servers else _WINDOWS_ALONE
     least = capacity.servers * capacity.window * windows * min(_MOST_FOR_UNEVEN_ANSWERS, round(unevenness**2))
     if speed is None:  # what a GPU would do in a fraction of the interval
@@ -90,7 +93,10 @@ class Sending:
         self._adding = threading.Lock()
 
     def send(self, requests: DataFrame, load: plan.Load, parts: Sequence[Part]) -> None:
-        """Where it fails with a checkpoint, it first commits the answers that have come."""
+        """Sends the requests, and commits their answers.
+
+        Where it fails with a checkpoint, it first commits the answers that have come.
+        """
         capacity, interval = self._deployment.capacity, self._store.interval
         tasks = plan.task_count(load, capacity)
         if interval:  # each commit is a round of tasks of its own

@@ -28,7 +28,7 @@ from spark_llm.serving.vllm.markers import Markers
 
 
 def argument(flag: Flag | None = None, default: Any = MISSING, *, spelt: str | None = None) -> Any:
-    """A Task's field, with its flag on the command line. `spelt` is the flag's name, where that differs."""
+    """Returns a Task's field, with its flag on the command line. `spelt` is the flag's name, where that differs."""
     return field(default=default, metadata={"flag": flag, "spelt": spelt})
 
 
@@ -107,10 +107,13 @@ class Task(ABC):
 
     @abstractmethod
     def recipes(self, df: DataFrame, defaults: Defaults) -> dict[str, Recipe]:
-        """By the name of the column that each fills. It checks the arguments against the DataFrame."""
+        """Checks the arguments against the DataFrame, and returns a recipe for each new column, by its name.
+
+        It checks the arguments against the DataFrame.
+        """
 
     def rows(self, df: DataFrame) -> DataFrame:
-        """The frame whose columns the recipes read."""
+        """Returns the frame whose columns the recipes read."""
         return df
 
     def inputs(self) -> dict[str, tuple[str, ...] | None]:
@@ -144,7 +147,7 @@ class Task(ABC):
         return Preview(f"{headline} The first prompts:", first_prompts(rows, recipe, count))
 
     def check_input(self, rows: DataFrame, models: ServedModels | None) -> None:  # noqa: B027
-        """What a command finds out from the rows themselves before it has a model loaded."""
+        """Raises ConfigError for what a command can find out from the rows themselves, before it loads a model."""
 
     def run(self, runner: Runner, df: DataFrame, recipes: Mapping[str, Recipe]) -> Result:
         return runner.answer(df, recipes)
@@ -155,11 +158,11 @@ class Task(ABC):
 
     @property
     def about(self) -> dict[str, Any]:
-        """For a checkpoint's list of tasks, beside what the recipes say."""
+        """What a checkpoint's list of tasks says of the call, beside what the recipes say."""
         return {"verb": self.verb}
 
     def prepared(self, df: DataFrame, defaults: Defaults) -> tuple[DataFrame, dict[str, Recipe]]:
-        """The rows and the recipes, once all that can be checked without a request has been."""
+        """Returns the rows and the recipes, once all that can be checked without a request has been."""
         rows = self.rows(df)
         recipes = self.recipes(rows, defaults)
         for recipe in recipes.values():

@@ -12,7 +12,7 @@ ERROR = Shape("struct", {"kind": Shape("string"), "message": Shape("string")})
 
 
 def _column(kind: str, default: Any = None, *, in_details: bool = False) -> Any:
-    """A field that a checkpoint stores under its own name, with this Spark type."""
+    """Returns a field that a checkpoint stores under its own name, with this Spark type."""
     return field(default=default, metadata={"kind": kind, "in_details": in_details})
 
 
@@ -47,7 +47,7 @@ class Answer:
         return self
 
     def after(self, *earlier: Answer) -> Answer:
-        """This answer, with the tokens of the attempts that came before it."""
+        """Returns this answer, with the tokens of the attempts that came before it."""
         for attempt in earlier:
             self.prompt_tokens = (self.prompt_tokens or 0) + (attempt.prompt_tokens or 0)
             self.completion_tokens = (self.completion_tokens or 0) + (attempt.completion_tokens or 0)

@@ -69,19 +69,19 @@ class Answerer:
         raise NotImplementedError
 
     async def cost(self, values: list[Any]) -> tuple[int, bool] | None:
-        """The prompt tokens that a row would be charged, and whether it is too long. None for a null row."""
+        """Returns the prompt tokens that a row would be charged, and whether it is too long. None for a null row."""
         raise NotImplementedError
 
     async def shown(self, values: list[Any]) -> str | None:
-        """The row's prompt as the model gets it, where the server can say. Else None."""
+        """Returns the row's prompt as the model gets it, where the server can say. Else None."""
         return None
 
     async def shared_tokens(self) -> int:
-        """How many tokens at the start of a prompt are the same for all rows."""
+        """Returns how many tokens at the start of a prompt are the same for all rows."""
         return 0
 
     async def count_tokens(self, prompt: dict[str, Any]) -> int:
-        """`prompt` holds the fields of a request that make up its prompt. Where the server cannot count, a guess."""
+        """Counts a prompt's tokens, or guesses where the server cannot count. `prompt` holds a request's fields for it."""
         if not self.can_tokenize:
             return len(str(prompt.get("messages", prompt.get("prompt"))).encode(errors="replace")) * 2 // 7
         return (await self.post(TOKENIZE, {"model": self.info.model, **prompt}, replies.Tokenized))[0].count
@@ -103,7 +103,7 @@ class Answerer:
         may_share: bool = False,
         rows: int = 1,
     ) -> tuple[Form, bool]:
-        """The reply, and whether it was reused. Raises Refused for any status but 200."""
+        """Returns the reply, and whether it was reused. Raises Refused for any status but 200."""
         try:
             encoded = _encode(body)
         except (TypeError, ValueError, OverflowError) as error:

@@ -26,9 +26,10 @@ class Answering:
         *,
         check_value: Callable[[Any], object] | None = None,
     ) -> None:
-        """`decode` gives a row's values. `conditions` are for answers that will be stored.
+        """Prepares to answer a recipe's rows.
 
-        `check_value` raises RowError for a value that cannot be handed to Spark.
+        `decode` gives a row's values. `conditions` are for answers that will be stored. `check_value` raises RowError
+        for a value that cannot be handed to Spark.
         """
         self._check_value = check_value
         self._answerer = recipe.answerer(transport)
@@ -39,7 +40,7 @@ class Answering:
         self.width = self._answerer.width
 
     async def answer(self, rows: Sequence[Any]) -> list[Answer]:
-        """A row may be its Answer already, from an earlier evaluation."""
+        """Returns an Answer for each row. A row may be its Answer already, from an earlier evaluation."""
         if Answer in map(type, rows):
             unanswered = [row for row in rows if not isinstance(row, Answer)]
             new = iter(await self.answer(unanswered) if unanswered else ())

@@ -226,7 +226,10 @@ def names_of(options: type, but: Collection[str] = ()) -> tuple[str, ...]:
 
 
 def checked(options: Mapping[str, Any], allowed: Collection[str], verb: str) -> Options:
-    """vLLM ignores a field that it does not know, so a misspelling has to be caught here."""
+    """Checks a verb's options, and returns those that are set.
+
+    vLLM ignores a field that it does not know, so a misspelling has to be caught here.
+    """
     for name, value in options.items():
         if name in OPTIONS and name not in allowed and value is not None:
             raise ConfigError(f"{verb} does not take {name}=. Leave it out, or use a verb that does.")
@@ -301,7 +304,7 @@ def _is_empty(value: Any) -> bool:
 
 
 def _plain(value: Any) -> Any:
-    """NumPy's numbers and other mappings as the types that JSON encoders take."""
+    """Converts NumPy's numbers and other mappings into the types that JSON encoders take."""
     if isinstance(value, Real) and not isinstance(value, bool):
         return int(value) if isinstance(value, Integral) else float(value)
     return json.loads(json.dumps(dict(value))) if isinstance(value, Mapping) else value

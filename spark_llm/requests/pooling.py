@@ -62,7 +62,7 @@ class _Pooling(Answerer):
         raise NotImplementedError
 
     def value(self, entry: Entry) -> Any:
-        """None if it is not a finite number, or not all of its numbers are."""
+        """Returns a row's value from a reply, or None if any of its numbers is not finite."""
         raise NotImplementedError
 
     async def answer(self, rows: Sequence[list[Any]]) -> list[Answer]:

@@ -84,7 +84,7 @@ class Recipe(ABC):
         return self.template is None or not self.template.render([""] * len(self.fields)).strip()
 
     def text(self, values: list[str], markers: Markers | None = None) -> str:
-        """The template with these values in it. With `markers`, none of those is left in a value."""
+        """Returns the template with these values in it. With `markers`, none of those is left in a value."""
         template = self.template or _ONE_FIELD
         text = template.render(values)
         if markers is None or not markers.is_in(text):
@@ -115,7 +115,7 @@ class Recipe(ABC):
         return ["validators"] if self.schema and self.schema.pickled_model else []
 
     def as_a(self, kind: type[Kind], **changes: Any) -> Kind:
-        """A recipe of another class, with the fields that the two share."""
+        """Returns a recipe of another class, with the fields that the two share."""
         shared = {one.name: getattr(self, one.name) for one in fields(kind) if hasattr(self, one.name)}
         return kind(**{**shared, **changes})
 
@@ -124,16 +124,16 @@ class Recipe(ABC):
         return values[first : first + self.image_columns]
 
     def typed_value(self, answer: Answer) -> Any:
-        """Under a schema, an answer's value from its text."""
+        """Returns an answer's value from its text, under a schema."""
         assert self.schema
         return self.schema.parse(answer.text or "")
 
     def model_of(self, values: list[Any]) -> str | None:
-        """The adapter or model that a row asks for by name."""
+        """Returns the adapter or model that a row asks for by name."""
         return None
 
     def shown(self, values: list[Any], markers: Markers) -> str | None:
-        """A row's request for a person to read, or None if the row is skipped. Raises RowError."""
+        """Returns a row's request for a person to read, or None if the row is skipped. Raises RowError."""
         given = filled(values, self.fields, self.options.get("null_as")) if values else None
         return None if given is None else self.text([as_text(value) for value in given])
 
@@ -147,7 +147,10 @@ class Recipe(ABC):
         return self.is_greedy or "seed" in self.options or "seed" in self.per_row
 
     def fingerprint(self, model: str, also: Collection[str] = ()) -> str:
-        """A hash of what decides every row's answer, and of the options in `also`. It names a checkpoint's task."""
+        """Returns a hash of what decides every row's answer, and of the options in `also`.
+
+        It names a checkpoint's task.
+        """
         options = {name: value for name, value in self.options.items() if OPTIONS[name].in_key or name in also}
         template = self.template_in_keys or self.template
         described = {

@@ -60,11 +60,11 @@ class Template:
         return str(self.parts[-1]).rstrip().endswith(("?", "\uff1f", "\u061f"))
 
     def between(self, before: str, after: str) -> Template:
-        """With this text, which is taken as it is, on either side."""
+        """Returns the template with these texts on either side. They are taken as they are."""
         return Template((before + str(self.parts[0]), *self.parts[1:], after), self.fields)
 
     def __str__(self) -> str:
-        """As a user would write it."""
+        """Returns the template as a user would write it."""
         return "".join(
             part.replace("{", "{{").replace("}", "}}") if isinstance(part, str) else f"{{{self.fields[part]}}}"
             for part in self.parts
@@ -77,18 +77,18 @@ class Template:
         return "".join(self.pieces(values))
 
     def size(self, values: Sequence[str]) -> int:
-        """The characters that `render` would give. A field may be used thousands of times."""
+        """Returns the characters that `render` would give. A field may be used thousands of times."""
         return sum(map(len, self.pieces(values)))
 
 
 def names_in_braces(text: str) -> list[str]:
-    """The columns that the text would read if it were a template."""
+    """Returns the columns that the text would read if it were a template."""
     paths = (token[1] for token in _TOKEN.finditer(text) if token[1])
     return list(dict.fromkeys(path[1:-1] if regex.fullmatch("`[^`]+`", path) else path.split(".")[0] for path in paths))
 
 
 def filled(values: Sequence[Any], names: Sequence[str], null_as: str | None) -> list[Any] | None:
-    """The values with `null_as` for each null. None if all are null, so that the row is skipped."""
+    """Returns the values with `null_as` for each null. None if all are null, so that the row is skipped."""
     if None not in values:
         return list(values)
     if null_as is not None:

@@ -72,7 +72,10 @@ def text_recipe(
     *,
     synonyms: Mapping[str, str] | None = None,
 ) -> TextRecipe:
-    """`given` has been through `checked`. `synonyms` are other ways in which an example may give a label."""
+    """Returns the recipe for a template and its options.
+
+    `given` has been through `checked`. `synonyms` are other ways in which an example may give a label.
+    """
     options: Any = {**defaults.options, **given}
     schema, images = options.pop("schema", None), options.pop("images", [])
     per_row = {name: options.pop(name) for name, one in OPTIONS.items() if one.per_row and is_column(options.get(name))}

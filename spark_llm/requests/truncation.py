@@ -22,14 +22,20 @@ def shorten(values: list[str], characters: int) -> list[str]:
 
 
 def within_size(values: list[str], limit: int, size: Callable[[list[str]], int]) -> list[str]:
-    """`size` gives the characters of the whole prompt, in which a value may stand many times."""
+    """Shortens the values until the prompt has at most `limit` characters.
+
+    `size` gives the characters of the whole prompt, in which a value may stand many times.
+    """
     while (whole := size(values)) > limit and whole > (fixed := size([""] * len(values))) <= limit:
         values = shorten(values, math.ceil(sum(map(len, values)) * (whole - limit) / (whole - fixed)))
     return values
 
 
 async def fit(values: list[str], budget: int, count: Callable[[list[str]], Awaitable[int]]) -> list[str]:
-    """`count` gives the tokens of the whole prompt for these values."""
+    """Shortens the values until the prompt has at most `budget` tokens.
+
+    `count` gives the tokens of the whole prompt for these values.
+    """
     # No tokenizer packs this many characters into a token, so a huge value need not be counted whole.
     values = [value[: 32 * budget] for value in values]
     tokens = await count(values)

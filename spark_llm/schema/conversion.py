@@ -70,7 +70,7 @@ def _of_any_kind(schema: object, spark: SparkSession | None) -> OutputSchema:
 
 
 def _out_of_its_envelope(given: Mapping[str, Any]) -> Mapping[str, Any]:
-    """From a request's `response_format`, `text.format` or tool, in which OpenAI's API wraps a schema."""
+    """Takes a schema out of the `response_format`, `text.format` or tool in which OpenAI's API wraps it."""
     if given.get("type") == "json_object":
         raise ConfigError("{'type': 'json_object'} names no fields, and a column needs them. Pass a schema or DDL.")
     is_plain = all(isinstance(given.get(name, ""), str) for name in ("name", "description"))
@@ -106,12 +106,15 @@ def _from_json_schema(document: Json) -> OutputSchema:
 
 
 def _fingerprint(document: Json, shape: Shape) -> str:
-    """Part of checkpoint keys, the names of Shape's fields included. The order of fields matters to the model."""
+    """Returns the schema's part of checkpoint keys, the names of Shape's fields included.
+
+    The order of fields matters to the model.
+    """
     return json.dumps([document, dataclasses.asdict(shape)], default=str)
 
 
 def _with_plain_keys(node: Any) -> Any:
-    """A map's keys as `propertyNames`, and as text: Pydantic gives those of dict[IntEnum, X] as numbers."""
+    """Writes a map's keys as `propertyNames` and as text, since Pydantic gives those of dict[IntEnum, X] as numbers."""
     if not isinstance(node, dict):
         return node
     is_map = not node.get("properties") and not isinstance(node.get("additionalProperties"), dict)
@@ -127,7 +130,7 @@ def _with_plain_keys(node: Any) -> Any:
 
 
 def spark_type(shape: Shape) -> types.DataType:
-    """Everything is nullable: a failed row is null."""
+    """Returns the Spark type of a shape. Everything in it is nullable, since a failed row is null."""
     if shape.kind == "struct":
         return types.StructType([types.StructField(name, spark_type(part)) for name, part in shape.fields.items()])
     if shape.item is not None:
@@ -189,7 +192,10 @@ def _shape_of(kind: types.DataType, path: str) -> Shape:
 
 
 def _to_json(kind: types.DataType, *, strict: bool, nullable: bool = False) -> Json:
-    """`strict` is for the grammar. There a field may be null unless it is NOT NULL, and an element may not."""
+    """Returns the JSON Schema of a Spark type.
+
+    `strict` is for the grammar. There a field may be null unless it is NOT NULL, and an element may not.
+    """
     node: Json
     if isinstance(kind, types.StructType):
         properties = {}

@@ -34,7 +34,10 @@ _EXACT_PATTERN = re.compile(rf"\^(?:{_ATOM}|\((?:\?:)?(?:{_ATOM}|\|)+\){_REPEAT}
 
 
 def decodable(node: Any) -> Any:
-    """Length bounds are left out, since they forbid quotes; so are a float's, which allow only six decimals."""
+    """Returns the part of a schema that the grammar enforces rightly.
+
+    Length bounds are left out, since they forbid quotes; so are a float's, which allow only six decimals.
+    """
     if not isinstance(node, dict):
         return node
     kept = {key: value for key, value in node.items() if key in _KEPT}
@@ -66,7 +69,7 @@ def for_old_versions(schema: Json) -> Json:
 
 
 def _integer_bounds(node: Json) -> Json:
-    """The grammar takes only whole numbers of 64 bits."""
+    """Returns an integer's bounds as inclusive ones. The grammar takes only whole numbers of 64 bits."""
     inclusive: dict[str, tuple[str, Callable[[float], int]]] = {
         "minimum": ("minimum", math.ceil),
         "maximum": ("maximum", math.floor),

@@ -10,7 +10,7 @@ from spark_llm.errors import RowError
 
 
 def as_text(value: Any) -> str:
-    """Strings as they are; arrays, structs and maps as JSON; numbers without a needless exponent."""
+    """Returns a string as it is, an array, a struct or a map as JSON, and a number without a needless exponent."""
     if isinstance(value, str):
         return value
     if isinstance(value, bytes):

@@ -23,7 +23,7 @@ _LARGEST_SECONDS = 2 * 10**10
 
 
 def coerced(value: Any, node: Any) -> Any:
-    """The value as the type that the schema names, where Pydantic would convert it; else as it is."""
+    """Returns the value as the type that the schema names, where Pydantic would convert it; else as it is."""
     if value is None or not isinstance(node, dict):
         return value
     if options := [one for one in alternatives(node) if one.get("type") != "null"]:

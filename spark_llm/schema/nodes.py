@@ -10,7 +10,7 @@ TYPE_OF_VALUE = {str: "string", bool: "boolean", int: "integer", float: "number"
 
 
 def children(node: Json, change: Callable[[Any], Any]) -> Json:
-    """The node with `change` applied to each schema directly inside it."""
+    """Returns the node with `change` applied to each schema directly inside it."""
     changed = dict(node)
     for key, value in node.items():
         if key in ("properties", "patternProperties"):

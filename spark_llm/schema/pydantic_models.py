@@ -47,7 +47,7 @@ def json_schema(model: Any, call_factories: bool) -> Json:
 
 
 def pickled_if_it_validates(model: Any) -> bytes | None:
-    """None for a model whose JSON Schema says all there is to check."""
+    """Pickles a model, or returns None if its JSON Schema says all that there is to check."""
     is_version_2 = hasattr(model, "__pydantic_core_schema__")
     if not (_checks_more(model.__pydantic_core_schema__) if is_version_2 else _has_validators(model)):
         return None
@@ -64,7 +64,7 @@ def pickled_if_it_validates(model: Any) -> bytes | None:
 
 
 def _checks_more(node: Any) -> bool:
-    """Whether a core schema runs a function, or has a rule that JSON Schema cannot state."""
+    """Returns whether a core schema runs a function, or has a rule that JSON Schema cannot state."""
     if isinstance(node, list | tuple):
         return any(map(_checks_more, node))
     if not isinstance(node, dict):
@@ -77,7 +77,7 @@ def _checks_more(node: Any) -> bool:
 
 
 def _has_validators(kind: Any) -> bool:
-    """For Pydantic 1."""
+    """Returns whether a model of Pydantic 1, or any inside it, has validators."""
     if any(getattr(kind, f"__{name}validators__", None) for name in ("", "pre_root_", "post_root_")):
         return True
     inner = [field.outer_type_ for field in getattr(kind, "__fields__", {}).values()]
@@ -86,7 +86,7 @@ def _has_validators(kind: Any) -> bool:
 
 @contextmanager
 def _by_value(model: Any) -> Iterator[None]:
-    """The program's own module may be on the driver alone."""
+    """Has the model's module pickled by value. The program's own module may be on the driver alone."""
     module = sys.modules.get(model.__module__)
     with _registry_lock:
         is_installed = (getattr(module, "__file__", None) or "").startswith(sysconfig.get_path("purelib"))

@@ -41,7 +41,7 @@ def too_many_types() -> ConfigError:
 
 
 def check_document_size(document: Any) -> None:
-    """Level by level, so that it ends soon however deep the document is and however often it shares a part."""
+    """Refuses a schema that is too large. It goes level by level, so that it ends soon however the parts are shared."""
     level, size = [document], 0
     for _ in range(_JSON_LEVELS_A_TYPE * limits.SCHEMA_DEPTH):
         below: list[Any] = []
@@ -71,7 +71,10 @@ def check_type_size(kind: types.DataType) -> None:
 
 
 def refuse_names_and_types(document: Mapping[Any, Any]) -> None:
-    """A JSON Schema ignores a key that it does not know, so {"type": "string", "total": "double"} is a string."""
+    """Raises ConfigError for a dict of names and types.
+
+    A JSON Schema ignores a key that it does not know, so {"type": "string", "total": "double"} is a string.
+    """
     kinds = {name: _as_ddl(value) for name, value in document.items()}
     named = [name for name, kind in kinds.items() if kind and name not in _MAY_HOLD_A_TYPE]
     if document.get("format") == "date" and document.get("type") == "string":
@@ -92,7 +95,7 @@ def _quoted(name: Any) -> str:
 
 
 def _as_ddl(value: Any) -> str | None:
-    """The type that a person may have meant by this value, or None if it does not look like one."""
+    """Returns the type that a person may have meant by this value, or None if it does not look like one."""
     if isinstance(value, types.DataType):
         return value.simpleString()
     if isinstance(value, list | tuple):

@@ -20,7 +20,10 @@ class StrictSchema:
         self._is_wrapped = schema.get("type") != "object"
 
     def request_fields(self, *, with_patterns: bool) -> Json:
-        """A map cannot be strict. The model then only sees the schema, and the reply is validated as always."""
+        """Returns the `response_format` that asks for this schema.
+
+        A map cannot be strict. The model then only sees the schema, and the reply is validated as always.
+        """
         root = self._schema
         if self._is_wrapped:
             root = {"type": "object", "properties": {_ROOT: root}, "required": [_ROOT], "additionalProperties": False}
@@ -37,7 +40,10 @@ class StrictSchema:
         return f'{{"{_ROOT}": {example}}}' if self._is_wrapped else example
 
     def as_declared(self, reply: str) -> str:
-        """A reply that is not JSON, or that needs no change, stays as it is."""
+        """Maps a reply back to the schema that the user declared.
+
+        A reply that is not JSON, or that needs no change, stays as it is.
+        """
         try:
             value = given = json.loads(reply, parse_float=Decimal)
         except (ValueError, RecursionError):
@@ -109,7 +115,7 @@ def _without_pattern(node: Json) -> Json:
 
 
 def without_added_nulls(value: Any, node: Any) -> Any:
-    """A field that was optional and could not be null is left out again, so that it gets its default."""
+    """Leaves out again each null field that was optional and could not be null, so that it gets its default."""
     if not isinstance(node, dict):
         return value
     for option in alternatives(node):

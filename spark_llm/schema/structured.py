@@ -63,7 +63,10 @@ class OutputSchema:
     """A Pydantic model that has validators. It then judges a reply in place of `validation`."""
 
     def parse(self, text: str) -> Any:
-        """A timestamp without an offset stays without one, for the session's zone to settle."""
+        """Returns a reply's typed value, or raises RowError.
+
+        A timestamp without an offset stays without one, for the session's zone to settle.
+        """
         exact = _validated_by_model(self._model, text) if self.pickled_model else self._validated(text)
         try:
             return _convert(exact, self.shape)
@@ -141,7 +144,7 @@ def _convert(value: Any, shape: Shape) -> Any:
 
 
 def storable(value: str) -> str:
-    """JSON can spell half a surrogate pair, which Arrow cannot store."""
+    """Replaces half a surrogate pair, which JSON can spell and Arrow cannot store."""
     return value if value.isascii() else value.encode(errors="replace").decode()
 
 
@@ -190,7 +193,7 @@ def _load_model(pickled: bytes) -> Any:
 
 
 def _validated_by_model(model: Any, text: str) -> Any:
-    """The reply as the validators leave it, in the terms of JSON."""
+    """Returns the reply as the validators leave it, in the terms of JSON."""
     try:
         instance = model.model_validate_json(text) if hasattr(model, "model_validate_json") else model.parse_raw(text)
     except Exception as error:  # a validator may raise anything
@@ -203,7 +206,7 @@ def _validated_by_model(model: Any, text: str) -> Any:
 
 
 def _as_json(value: Any) -> Any:
-    """Not Pydantic's own dump, whose serializers and exclusions would not fit the column's type."""
+    """Converts a model's value into the terms of JSON. Pydantic's own dump would not always fit the column's type."""
     kind = type(value)
     if (fields := getattr(kind, "model_fields", None) or getattr(kind, "__fields__", None)) is not None:
         if "__root__" in fields or getattr(kind, "__pydantic_root_model__", False):

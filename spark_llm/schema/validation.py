@@ -35,7 +35,7 @@ class SchemaValidator:
         from jsonschema.validators import extend, validator_for
 
         def multiple_of(validator: Any, step: float, value: Any, schema: Any) -> Iterator[ValidationError]:
-            """In floats, 19.99 is no multiple of 0.01."""
+            """Checks with fractions, since in floats 19.99 is no multiple of 0.01."""
             if validator.is_type(value, "number") and (
                 value in (math.inf, -math.inf) or Fraction(str(value)) % Fraction(str(step))
             ):
@@ -83,5 +83,5 @@ def _points_into(schema: Any, reference: str) -> bool:
 
 
 def refuse_constant(name: str) -> None:
-    """For `json.loads`, which would take NaN and Infinity."""
+    """Raises ValueError for NaN and Infinity, which `json.loads` would take."""
     raise ValueError(f"{name} is not a JSON number")

@@ -50,7 +50,10 @@ class Batcher:
         counts: Counter[str],
         limiter: Limiter | None = None,
     ) -> None:
-        """The `limiter` is widened while rows share requests: a full server ends hundreds of them in one step."""
+        """Prepares to send through `post`.
+
+        The `limiter` is widened while rows share requests: a full server ends hundreds of them in one step.
+        """
         self._post = post
         self._info = info
         self._counts = counts

@@ -76,14 +76,17 @@ class EndpointConnector:
     """The user's name for them."""
 
     def described(self) -> EndpointConnector:
-        """With `info`, unless the servers cannot be reached from here. The executors may still reach them."""
+        """Returns the connector with its `info`, unless the servers cannot be reached from here.
+
+        The executors may still reach them.
+        """
         with suppress(httpx.HTTPError):
             info = server_probe.describe_any(self.addresses, self.model, may_differ=bool(self.weights))
             return dataclasses.replace(self, info=info)
         return self
 
     def serves_the_same(self) -> bool:
-        """Whether `info` still holds, as far as the first server that answers can tell."""
+        """Returns whether `info` still holds, as far as the first server that answers can tell."""
         for address in self.addresses:
             with suppress(httpx.HTTPError, ConfigError), server_probe.connect(address) as client:
                 now, known = server_probe.describe(client, self.model), self.info

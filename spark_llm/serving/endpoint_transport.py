@@ -37,7 +37,7 @@ class EndpointTransport:
     def __init__(
         self, addresses: Sequence[Address], info: ServerInfo, link: DriverLink | None, call: str, *, may_differ: bool
     ) -> None:
-        """`may_differ` says that the URLs may report different weights."""
+        """Connects to the servers. `may_differ` says that the URLs may report different weights."""
         self.info = info
         self.room_elsewhere = 0
         self._link = link
@@ -80,7 +80,7 @@ class EndpointTransport:
         self._examples.update(examples)
 
     def end_of_input(self) -> None:
-        """The load of someone else's server is not watched."""
+        """Does nothing, since the load of someone else's server is not watched."""
 
     async def close(self) -> None:
         self._is_closing = True

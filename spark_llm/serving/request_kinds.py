@@ -48,7 +48,7 @@ class Kinds:
         self._kinds: dict[bytes, Kind] = {}
 
     def classify(self, request: Request) -> tuple[Kind, Any]:
-        """And the request's own prompt: a text, or token ids."""
+        """Returns a request's kind, and its own prompt as a text or as token ids."""
         body = msgspec.json.decode(request.body)
         prompt = body["messages"].pop()["content"] if request.path == CHAT else body.pop("prompt")
         key = _encode([body, isinstance(prompt, str)])
@@ -91,7 +91,10 @@ class Kind:
         )
 
     async def prove(self) -> None:
-        """The first rows wait a moment, or each question about the frame would queue behind hundreds of them."""
+        """Waits for the proof that this kind's rows may share a request.
+
+        The first rows wait a moment, or each question about the frame would queue behind hundreds of them.
+        """
         self._hold_until = self._hold_until or time.monotonic() + _LONGEST_HOLD
         while not self.is_proven:
             now = time.monotonic()
@@ -153,7 +156,10 @@ class Kind:
             self._search = None
 
     async def _keeps_schemas(self, frame: Frame) -> bool:
-        """Equal tokens do not prove equal answers, so a shared request must be seen to obey a schema."""
+        """Returns whether a shared request obeys a schema.
+
+        Equal tokens do not prove equal answers, so a shared request must be seen to obey a schema.
+        """
         probe = {"prompt": frame.prompts(["Hi"]), "add_special_tokens": False}
         reply = await self._ask(COMPLETIONS, {**probe, **versions.constraint_probe(self._info.version)})
         return versions.PROBE_KEY in reply["choices"][0]["text"]

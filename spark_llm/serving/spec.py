@@ -71,7 +71,10 @@ class Lease:
 
     @property
     def stopped_conf(self) -> str:
-        """Session confs reach tasks as local properties, so even a new executor learns of `stop()`."""
+        """The name of the setting that marks this lease as stopped.
+
+        Session confs reach tasks as local properties, so even a new executor learns of `stop()`.
+        """
         return f"spark.llm.stopped.{self.id}"
 
     def stopped_error(self, *, is_started_again: bool = False) -> ServerLostError:

@@ -61,7 +61,7 @@ def cached(frame: DataFrame) -> DataFrame:
 
 
 def detached(frame: DataFrame, level: StorageLevel) -> DataFrame:
-    """A copy without a lineage, which would lead to servers that have been stopped."""
+    """Returns a copy without a lineage, which would lead to servers that have been stopped."""
     if not is_connect(frame.sparkSession):
         copy: DataFrame = persist_rows(frame, level, keep_lineage=False)[0]
         return copy
@@ -75,7 +75,10 @@ def detached(frame: DataFrame, level: StorageLevel) -> DataFrame:
 def without_lineage(
     frame: DataFrame, level: StorageLevel, instead: Callable[[DataFrame], AbstractContextManager[DataFrame]]
 ) -> Iterator[DataFrame]:
-    """As `kept`, but nothing is computed again. Connect has such copies from Spark 4 on, and frees them itself."""
+    """Yields a copy as `kept` does, of which nothing is computed again.
+
+    Connect has such copies from Spark 4 on, and frees them itself.
+    """
     if not is_connect(frame.sparkSession):
         rows, rdd = persist_rows(frame, level, keep_lineage=False)
         try:
@@ -102,7 +105,10 @@ def _is_unsupported(error: Exception) -> bool:
 
 
 def _as_view(frame: DataFrame, name: str) -> DataFrame:
-    """Connect sends a frame's whole plan each time, and protobuf refuses one that is a hundred levels deep."""
+    """Returns the frame as a temporary view.
+
+    Connect sends a frame's whole plan each time, and protobuf refuses one that is a hundred levels deep.
+    """
     frame.createTempView(name)
     return frame.sparkSession.table(name)
 

@@ -39,7 +39,10 @@ def read_settings(spark: SparkSession) -> ClusterSettings:
 
 
 def read_layout(spark: SparkSession, cluster: ClusterSettings) -> Layout:
-    """Connect shows only the total of the cores; `executors` is then a guess until a job has counted them."""
+    """Counts the executors, their cores and their slots.
+
+    Connect shows only the total of the cores; `executors` is then a guess until a job has counted them.
+    """
     if is_connect(spark):
         from pyspark.sql import functions
 

@@ -19,7 +19,7 @@ from spark_llm.spark.spark_internals import delete, is_connect
 
 
 def files_under(spark: SparkSession, path: str) -> list[str] | None:
-    """None if the path does not exist."""
+    """Returns all files under a path, or None if it does not exist."""
     reader = spark.read.format("binaryFile").option("recursiveFileLookup", "true")
     try:
         # Given one path, Spark 4 looks in it for a stream's log, and prints a Java stack if the path is new.
@@ -49,7 +49,7 @@ class Listing:
         self._files: list[str] | None = None
 
     def names_in(self, folder: str = "") -> list[str]:
-        """Spark's reader finds only what holds a file that is not hidden."""
+        """Lists what is directly in a folder. Spark's reader finds only what holds a file that is not hidden."""
         if self.has_hadoop_access:
             names = names_by_hadoop(self._spark, f"{self._root}/{folder}")
             # Without credentials, a store may also say that there is nothing.
@@ -66,20 +66,23 @@ class Listing:
 
 
 def exists(spark: SparkSession, path: str) -> bool:
-    """False also where that cannot be told."""
+    """Returns whether Spark's reader finds the path, and False where that cannot be told."""
     with suppress(Exception):
         return files_under(spark, path) is not None
     return False
 
 
 def resolved(path: str) -> str:
-    """One spelling for each place: a local path without its links, or a URL without its last slash."""
+    """Returns one spelling for each place: a local path without its links, or a URL without its last slash."""
     local = re.sub(r"^file:(//)?", "", path)
     return path.rstrip("/") if re.match(r"\w+:/", local) else os.path.realpath(local)
 
 
 def is_shared(spark: SparkSession, path: str, tasks: int) -> bool:
-    """Each task writes a file in a new folder. On a disk of each node's own, Spark reports success all the same."""
+    """Returns whether all nodes see one file system at this path.
+
+    Each task writes a file in a new folder. On a disk of each node's own, Spark reports success all the same.
+    """
     try:
         spark.range(tasks, numPartitions=tasks).write.parquet(path)
         return len(spark.read.schema("id long").option("ignoreMissingFiles", "true").parquet(path).collect()) == tasks
@@ -88,7 +91,7 @@ def is_shared(spark: SparkSession, path: str, tasks: int) -> bool:
 
 
 def remove(spark: SparkSession, path: str) -> None:
-    """As far as it can. Spark's writer cannot delete, so after it an empty folder stays."""
+    """Deletes a folder, as far as it can. Spark's writer cannot delete, so after it an empty folder stays."""
     with suppress(Exception):
         if not is_connect(spark) and delete(spark, path):
             return

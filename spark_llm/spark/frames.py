@@ -13,7 +13,10 @@ def union(frames: Sequence[DataFrame]) -> DataFrame:
 
 
 def sql_row_hash(rows: DataFrame, names: Sequence[str]) -> str:
-    """In SQL, a hash of those of these columns that Spark can hash. Its sum tells one set of rows from another."""
+    """Returns SQL for a hash of those of these columns that Spark can hash.
+
+    Its sum tells one set of rows from another.
+    """
     kinds = {field.name: field.dataType for field in rows.schema}
     hashed = ["0", *(name for name in names if _can_be_hashed(kinds[name]))]
     return f"bigint(hash({', '.join(hashed)}))"

@@ -102,7 +102,10 @@ def _cancel(spark: SparkSession, tag: str) -> None:
 
 @contextmanager
 def cancelled_on_error(spark: SparkSession) -> Iterator[None]:
-    """A notebook's interrupt only ends the wait for a job. This ends the jobs that the block has started."""
+    """Cancels the jobs that the block has started if it raises, since a notebook's interrupt only ends the wait.
+
+    This ends the jobs that the block has started.
+    """
     tag = f"spark-llm-{secrets.token_hex(4)}"
     with suppress(Exception):  # a platform may refuse tags
         spark.addTag(tag) if is_connect(spark) else spark.sparkContext.addJobTag(tag)
@@ -128,9 +131,10 @@ def run_tasks(
     timeout: float | None = None,
     patience: float = _WAIT_FOR_SLOTS,
 ) -> list[Any]:
-    """The results that are not None. With a timeout, raises NoSlots if the cluster has no room for the job.
+    """Runs a function in so many tasks, and returns the results that are not None.
 
-    `patience` is the seconds within which it must then have begun.
+    With a timeout, raises NoSlots if the cluster has no room for the job. `patience` is the seconds within which it
+    must then have begun.
     """
     # Spark prints two stacks for a task that fails. But among several, only a failure ends the others at once.
     task = _self_contained(pickle.dumps(partial(_or_its_error, function) if tasks == 1 else function))
@@ -179,7 +183,7 @@ def _or_its_error(function: Callable[[], Any]) -> Any:
 
 
 def _self_contained(payload: bytes) -> Callable[[], bytes]:
-    """A task that an executor can load without spark_llm, so that it can say what it lacks."""
+    """Returns a task that an executor can load without spark_llm, so that it can say what it lacks."""
     modules, version = _NEEDED_MODULES, __version__
 
     def task() -> bytes:
@@ -233,7 +237,7 @@ def on_each_executor(
     description: str,
     timeout: float | None = None,
 ) -> list[Any]:
-    """A barrier stage whose tasks land on every executor, and between them see all of its GPUs."""
+    """Runs a function in a barrier stage whose tasks land on every executor, and between them see all of its GPUs."""
     tasks, profile = layout.executors, None
     if cluster.allows_profiles:
         from pyspark.resource import ResourceProfileBuilder, TaskResourceRequests

@@ -55,7 +55,7 @@ def query_facts(spark: Any, query: int) -> QueryFacts:
 
 
 def stage_facts(spark: Any, stage: int) -> StageFacts | None:
-    """None once the stage's jobs have ended, or where the scheduler cannot be read."""
+    """Reads a stage from the scheduler. Returns None once its jobs have ended, or where that cannot be read."""
     with suppress(Exception):
         found = _scheduled(spark, stage).get()
         udfs = {
@@ -70,14 +70,14 @@ def stage_facts(spark: Any, stage: int) -> StageFacts | None:
 
 
 def is_running(spark: Any, query: int | None, stage: int) -> bool:
-    """Whether the query, or the job of one of its stages, still runs."""
+    """Returns whether the query, or the job of one of its stages, still runs."""
     with suppress(Exception):
         return (query is not None and _execution(spark, query) is not None) or _scheduled(spark, stage).isDefined()
     return False
 
 
 def columns_beside(spark: Any, query: int, function: str) -> list[str]:
-    """The columns that the function of this name could have read where the query calls it."""
+    """Returns the columns that the function of this name could have read where the query calls it."""
     columns: list[str] = []
     with suppress(Exception):
         nodes = [_execution(spark, query).analyzed()]

@@ -47,7 +47,7 @@ class ClusterSettings:
         return self.conf.get(key, "").strip().lower() == value
 
     def size(self, key: str) -> int | None:
-        """Bytes. A bare number is MiB in every setting that we read."""
+        """Returns a setting in bytes. A bare number is MiB in every setting that we read."""
         found = re.fullmatch(r"(\d+)([kmgt]?)i?b?", self.conf.get(key, "").strip().lower())
         return int(found[1]) * _UNITS[found[2] or "m"] if found else None
 
@@ -77,7 +77,7 @@ class ClusterSettings:
 
     @property
     def merges_executors(self) -> bool:
-        """EMR does so unless it is told not to."""
+        """Whether the platform may merge executors. EMR does so unless it is told not to."""
         is_default = self.manager == "yarn" and "amzn" in self.spark_version and MERGES_EXECUTORS not in self.conf
         return self.says(MERGES_EXECUTORS, "true") or is_default
 
@@ -107,7 +107,7 @@ class ClusterSettings:
         return None if amount is None else int(amount)
 
     def slots(self, cores: int) -> int:
-        """Tasks that an executor with these cores runs at once."""
+        """Returns how many tasks an executor with these cores runs at once."""
         slots = math.floor(cores / self.task_cpus)
         share = self.number("spark.task.resource.gpu.amount")
         if share and self.executor_gpus and self.manager != "local":

@@ -22,13 +22,16 @@ def is_stopped(spark: Any) -> bool:
 
 
 def use_python_of_conf(spark: Any) -> None:
-    """Only spark-submit reads spark.pyspark.python; a session that Python starts would ignore it."""
+    """Has the workers use the Python that spark.pyspark.python names.
+
+    Only spark-submit reads spark.pyspark.python; a session that Python starts would ignore it.
+    """
     context = spark.sparkContext
     context.pythonExec = context.getConf().get("spark.pyspark.python") or context.pythonExec
 
 
 def executor_cores(spark: Any) -> dict[str, int]:
-    """By executor id, the driver's included. PySpark's status tracker does not give cores."""
+    """Returns the cores by executor id, the driver's included. PySpark's status tracker does not give cores."""
     listed = spark.sparkContext._jsc.sc().statusStore().executorList(True)
     return {one.id(): one.totalCores() for one in map(listed.apply, range(listed.size()))}
 
@@ -38,7 +41,7 @@ def job_ids(spark: Any, tag: str) -> list[int]:
 
 
 def local_properties(spark: Any) -> Any:
-    """This thread's job group, pool and tags, for `set_local_properties` in another thread."""
+    """Returns this thread's job group, pool and tags, for `set_local_properties` in another thread."""
     return spark.sparkContext._jsc.sc().getLocalProperties().clone()
 
 
@@ -47,7 +50,7 @@ def set_local_properties(spark: Any, properties: Any) -> None:
 
 
 def _file_system(spark: Any, path: str) -> tuple[Any, Any]:
-    """Hadoop's, and the path in its terms."""
+    """Returns Hadoop's file system for a path, and the path in its terms."""
     place = spark._jvm.org.apache.hadoop.fs.Path(path)
     return place.getFileSystem(spark._jsparkSession.sessionState().newHadoopConf()), place
 
@@ -59,7 +62,10 @@ def delete(spark: Any, path: str, *, at_exit: bool = False) -> bool:
 
 
 def names_in(spark: Any, path: str) -> list[str]:
-    """What is directly in a folder, in a few calls to the JVM however much that is. Empty if there is no folder."""
+    """Returns what is directly in a folder, in a few calls to the JVM however much that is.
+
+    Empty if there is no folder.
+    """
     file_system, folder = _file_system(spark, path)
     if not file_system.exists(folder):
         return []
@@ -97,7 +103,7 @@ def upload(spark: Any, source: os.PathLike[str], path: str) -> None:
 
 
 def planned_rows(frame: Any) -> tuple[Any, Any]:
-    """The frame's RDD and schema, planned under the session's settings of this moment."""
+    """Returns the frame's RDD and schema, planned under the session's settings of this moment."""
     planned = frame.localCheckpoint(eager=False)._jdf
     rdd = planned.queryExecution().analyzed().rdd()
     getattr(rdd, "checkpointData_$eq")(frame.sparkSession._jvm.scala.Option.empty())
@@ -106,18 +112,21 @@ def planned_rows(frame: Any) -> tuple[Any, Any]:
 
 
 def plan_now(frame: Any) -> None:
-    """The frame's own `collect` then runs the plan of this moment's settings."""
+    """Plans a frame, so that its own `collect` runs under the settings of this moment."""
     frame._jdf.queryExecution().executedPlan()
 
 
 def as_frame(like: Any, rdd: Any, schema: Any) -> Any:
-    """It has no estimate of its size, which each join with a frame of ours would square."""
+    """Makes a DataFrame of an RDD's rows.
+
+    It has no estimate of its size, which each join with a frame of ours would square.
+    """
     spark = like.sparkSession
     return type(like)(spark._jsparkSession.internalCreateDataFrame(rdd, schema, False), spark)
 
 
 def persist_rows(frame: Any, level: Any, *, keep_lineage: bool) -> tuple[Any, Any]:
-    """A copy that is stored row by row and outside the SQL cache, and its RDD, for `unpersist(False)`.
+    """Returns a copy that is stored row by row and outside the SQL cache, and its RDD, for `unpersist(False)`.
 
     localCheckpoint makes such a copy. But it always cuts the lineage, and before Spark 4 it takes no storage level.
     """
@@ -132,12 +141,12 @@ def persist_rows(frame: Any, level: Any, *, keep_lineage: bool) -> tuple[Any, An
 
 
 def unpersist_quietly(rdd: Any) -> None:
-    """The RDD's own method logs a warning for each copy without a lineage."""
+    """Frees a copy without the warning that the RDD's own method logs for one without a lineage."""
     rdd.sparkContext().unpersistRDD(rdd.id(), False)
 
 
 def leave_to_server_at_exit(copy: Any) -> None:
-    """For a Connect session's localCheckpoint, which the server then frees with the session.
+    """Leaves a Connect session's localCheckpoint to the server, which frees it with the session.
 
     Its finaliser calls the server, and while Python exits that call waits for ever for a thread that cannot start.
     """
@@ -151,7 +160,10 @@ def _disarm_finalisers() -> None:
 
 
 def flush_worker_output() -> None:
-    """A Python worker holds back 64 KB of a UDF's results, which is thousands of short answers."""
+    """Sends the worker's results on to Spark.
+
+    A Python worker holds back 64 KB of a UDF's results, which is thousands of short answers.
+    """
     frame = inspect.currentframe()
     while frame and not (frame.f_globals.get("__name__") == "pyspark.worker" and "outfile" in frame.f_locals):
         frame = frame.f_back

@@ -44,7 +44,10 @@ class Workspace:
         held.enter_context(session_settings.tuned(spark, session_settings.for_planning(spark)))
 
     def fit_to(self, size: int, slots: int) -> None:
-        """`size` is the bytes that some of the call's queries will move. The largest counts."""
+        """Chooses the settings for the call's own queries.
+
+        `size` is the bytes that some of the call's queries will move. The largest counts.
+        """
         size = self._size = max(size, self._size)
         self._partitions = None
         if size < _SMALL_BYTES and not is_connect(self.spark):
@@ -78,7 +81,7 @@ class Workspace:
             yield copy
 
     def keep_without_lineage(self, frame: DataFrame) -> DataFrame:
-        """A copy of what one round hands to the next. It has no lineage, which would grow with each of them.
+        """Returns a copy of what one round hands to the next. It has no lineage, which would grow with each of them.
 
         It cannot be computed again, so it goes to the checkpoint, or else to two executors.
         """
@@ -91,7 +94,7 @@ class Workspace:
         return copy
 
     def planned(self, frame: DataFrame) -> DataFrame:
-        """For an action that follows, so that in a small call it takes one job."""
+        """Plans a frame for an action that follows, so that in a small call it takes one job."""
         if self._partitions is None:
             return frame
         with self.planning():
@@ -102,7 +105,7 @@ class Workspace:
         return self.planned(frame).collect()
 
     def count(self, frame: DataFrame) -> int:
-        """The rows of a kept frame."""
+        """Returns the rows of a kept frame."""
         return int(self.totals(frame, rows="count(*)").rows)
 
     def totals(self, frame: DataFrame, **aggregates: str) -> Row:
@@ -114,11 +117,14 @@ class Workspace:
         return query.collect()[0]
 
     def planning(self) -> AbstractContextManager[None]:
-        """It lasts only while a plan is made, since other threads share the session."""
+        """Returns a context with the settings for our own queries.
+
+        It lasts only while a plan is made, since other threads share the session.
+        """
         settings = {**_NOT_ADAPTIVE, _PARTITIONS: str(self._partitions)} if self._partitions else {}
         return session_settings.tuned(self.spark, {**settings, **self._for_its_size})
 
     @property
     def _for_its_size(self) -> dict[str, str]:
-        """Generating code for a whole stage takes longer than a few thousand rows do."""
+        """The settings for a tiny call. Generating code for a whole stage takes longer than a few thousand rows do."""
         return {"spark.sql.codegen.wholeStage": "false"} if self._partitions and self._size < _TINY_BYTES else {}

@@ -11,6 +11,6 @@ __all__ = ["command"]
 
 
 def command(**settings: object) -> list[str]:
-    """What to pass as `command=`. Each setting becomes a `--sim-` flag, as in `command(speed=4)`."""
+    """Returns what to pass as `command=`. Each setting becomes a `--sim-` flag, as in `command(speed=4)`."""
     flags = [f"--sim-{name.replace('_', '-')}={value}" for name, value in settings.items()]
     return [sys.executable, "-m", "spark_llm.testing", *flags]

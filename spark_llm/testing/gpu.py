@@ -23,7 +23,10 @@ class PrefixCache:
         self._blocks: OrderedDict[int, None] = OrderedDict()
 
     def admit(self, prompt: Sequence[object]) -> int:
-        """How many of the prompt's tokens were cached. Afterwards all its whole blocks are."""
+        """Caches all of a prompt's whole blocks, and returns how many of its tokens were cached before.
+
+        Afterwards all its whole blocks are.
+        """
         chain = hits = 0
         keys: list[int] = []
         for start in range(0, len(prompt) - BLOCK_TOKENS + 1, BLOCK_TOKENS):
@@ -72,7 +75,7 @@ class Gpu:
         return sum(len(one.prompt) + self._step - one.began for one in self.running)
 
     def _room(self, ending: dict[int, list[_Sequence]]) -> float:
-        """The free tokens of the KV cache, once the newest sequences that no longer fit have been set back."""
+        """Returns the free tokens of the KV cache, once the newest sequences that no longer fit have been set back."""
         if self._kv_tokens is None:
             return math.inf
         while self._tokens_held() > self._kv_tokens and len(self.running) > 1:

@@ -53,7 +53,7 @@ def are_the_same(prompt: str, things: dict[str, list[Any]], wrong_share: float) 
 
 
 def tool_call(prompt: str, body: dict[str, Any]) -> dict[str, Any]:
-    """Of the tool that the request names, or else of the first."""
+    """Returns a call of the tool that the request names, or else of the first."""
     functions, choice = [tool["function"] for tool in body["tools"]], body.get("tool_choice")
     function = next(
         one for one in functions if not isinstance(choice, dict) or one["name"] == choice["function"]["name"]
@@ -63,7 +63,7 @@ def tool_call(prompt: str, body: dict[str, Any]) -> dict[str, Any]:
 
 
 def instance(schema: dict[str, Any], prompt: str) -> Any:
-    """A value that fits the schema, as far as its types, enums and bounds go."""
+    """Returns a value that fits the schema, as far as its types, enums and bounds go."""
     if options := schema.get("anyOf") or schema.get("oneOf"):
         return instance(options[0], prompt)
     if values := schema.get("enum") or ([schema["const"]] if "const" in schema else None):

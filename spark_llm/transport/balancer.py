@@ -37,7 +37,10 @@ class _Member:
 
 class Balancer:
     def __init__(self, addresses: Sequence[Address], trivial: Request, check: Callable[[Address], bool] | None) -> None:
-        """Among several URLs, each gets rows once `check` has reached it. That raises if it has other weights."""
+        """Connects to the URLs.
+
+        Among several URLs, each gets rows once `check` has reached it. That raises if it has other weights.
+        """
         self._check = check
         self.patience = PATIENCE
         self._members = [_Member(address) for address in addresses]
@@ -85,7 +88,7 @@ class Balancer:
         return None if sent_at == math.inf else time.monotonic() - sent_at
 
     def note_answer_elsewhere(self, age: float) -> None:
-        """Another task's request of this age has been answered, so newer ones of ours may still be waiting."""
+        """Notes that another task's request of this age was answered, so newer ones of ours may still be waiting."""
         for member in self._members:
             member.connection.clocks.note_answer(time.monotonic() - age)
 

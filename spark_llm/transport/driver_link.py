@@ -265,7 +265,7 @@ class DriverLink:
     recipient: str = ""
 
     def ask(self, message: Message, answer: type[Form], timeout: float = 10.0) -> Form | None:
-        """The driver's answer, or None if it cannot be reached. Each side's nonce rules out replays."""
+        """Returns the driver's answer, or None if it cannot be reached. Each side's nonce rules out replays."""
         try:
             with socket.create_connection((self.host, self.port), timeout=min(timeout, 3.0)) as connection:
                 connection.settimeout(timeout)
@@ -277,14 +277,17 @@ class DriverLink:
             return None
 
     def own_address(self) -> str:
-        """This host's address on the way to the driver. Nothing is sent. Raises OSError."""
+        """Returns this host's address on the way to the driver. Nothing is sent. Raises OSError."""
         family, _, _, _, driver = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)[0]
         with socket.socket(family, socket.SOCK_DGRAM) as trial:
             trial.connect(driver)
             return str(trial.getsockname()[0])
 
     def tell_on_close(self, message: Message, timeout: float) -> socket.socket:
-        """The driver hears it when every process that holds this socket has ended. Raises OSError."""
+        """Sends a message that the driver hears when every process that holds the returned socket has ended.
+
+        Raises OSError.
+        """
         connection = socket.create_connection((self.host, self.port), timeout=timeout)
         with connection.makefile("rb") as reader:
             connection.sendall(seal(self.secret, Envelope(self.recipient, message, on_close=True), reader.readline(64)))

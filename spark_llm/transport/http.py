@@ -117,7 +117,7 @@ def _proxy_for(address: Address) -> str | None:
 
 
 def retry_after(header: str | None) -> float:
-    """Seconds to wait, from a number or an HTTP date."""
+    """Returns the seconds to wait, from a number or an HTTP date."""
     if not header:
         return 0.0
     try:

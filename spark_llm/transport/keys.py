@@ -41,7 +41,10 @@ class KeySource:
         return self.recent[-1] if self.recent and time.monotonic() - self._fetched_at < _FRESH_SECONDS else None
 
     def get(self, refused_at: float | None = None) -> str:
-        """It may block. `refused_at` is when a refused request was sent: a key from before then is not reused."""
+        """Returns a key, and may block to get one.
+
+        `refused_at` is when a refused request was sent: a key from before then is not reused.
+        """
         with self._lock:
             if (key := self.fresh) is not None and self._fetched_at > (refused_at or 0):
                 return key

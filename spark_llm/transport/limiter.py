@@ -16,7 +16,10 @@ _TOLERATED_REFUSALS = 0.03
 
 
 def connections_allowed(wanted: int) -> int:
-    """Each request in flight is an open file. Raises the limit where it can, else lives within it."""
+    """Returns how many of the wanted requests can be in flight, each of which is an open file.
+
+    Raises the limit where it can, else lives within it.
+    """
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     used: int = psutil.Process().num_fds() + _SPARE_FILES
     if soft != resource.RLIM_INFINITY and soft < wanted + used:

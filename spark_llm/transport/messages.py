@@ -125,7 +125,10 @@ class Address:
 
 
 def without_key(body: bytes, key: str) -> bytes:
-    """A server may quote the request's headers in an error, as they are or escaped for JSON or a URL."""
+    """Hides a key in a reply.
+
+    A server may quote the request's headers in an error, as they are or escaped for JSON or a URL.
+    """
     spelt = "".join(
         character if character.isalnum() else rf"(?:\\*{re.escape(character)}|(?i:(?:%|\\+u00){ord(character):02x}))"
         for character in key
@@ -178,7 +181,7 @@ class ServerInfo:
 
     @property
     def loaded(self) -> str:
-        """Equal for two servers that give the same answers."""
+        """A name that is equal for two servers that give the same answers."""
         return self.identity + self.variant
 
 
@@ -195,4 +198,4 @@ class Transport(Protocol):
         """Passes a task's counts, and one message for each kind of error, on towards the driver."""
 
     def end_of_input(self) -> None:
-        """From now on, a server with free places is not one that this task starves."""
+        """Says that from now on this task does not starve a server that has free places."""

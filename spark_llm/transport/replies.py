@@ -170,7 +170,7 @@ def decode(body: bytes, form: type[Item]) -> Item:
 
 
 def is_whole(finish_reason: str | None) -> bool:
-    """Some servers give no reason unless an answer ends early."""
+    """Returns whether a finish reason means a whole answer. Some servers give no reason unless an answer ends early."""
     return not finish_reason or finish_reason.lower() in WHOLE_ANSWER
 
 
@@ -188,17 +188,26 @@ def has_choices(body: bytes) -> bool:
 
 
 def is_lost_route(status: int | Failure, body: bytes) -> bool:
-    """A 404 that is not about the model is a gateway's, which may have lost its route only for a moment."""
+    """Returns whether a reply is a gateway's that has no route.
+
+    A 404 that is not about the model is a gateway's, which may have lost its route only for a moment.
+    """
     return status == 404 and not _NO_SUCH_MODEL.search(body)
 
 
 def says_too_long(body: bytes, reason: str) -> bool:
-    """`reason` is the message in `body`. The rest of a body may quote the row, so only its code and type count."""
+    """Returns whether a refusal says that the prompt is too long.
+
+    `reason` is the message in `body`. The rest of a body may quote the row, so only its code and type count.
+    """
     return bool(_TOO_LONG.search(reason) or _CODE_OF_TOO_LONG.search(body))
 
 
 def _count(value: Any) -> int | None:
-    """Some gateways give counts as strings. A count that cannot be read is no reason to lose the answer."""
+    """Reads a count of tokens, or returns None.
+
+    Some gateways give counts as strings. A count that cannot be read is no reason to lose the answer.
+    """
     try:
         count = int(float(value))
     except (TypeError, ValueError, OverflowError):

@@ -36,7 +36,7 @@ class Upstream(Protocol):
 
     @property
     def patience(self) -> float:
-        """Seconds without any success after which `give_up` is called."""
+        """The seconds without any success after which `give_up` is called."""
 
     async def ready(self) -> int:
         """Waits until requests can be sent, and returns a number that changes at each crash."""
@@ -141,7 +141,7 @@ class Dispatcher:
         return Reply(history.last.status, history.last.body)
 
     async def _verdict(self, request: Request, history: _History) -> Reply | None:
-        """The reply that makes the last failure the row's own, or None to try again."""
+        """Returns the reply that makes the last failure the row's own, or None to try again."""
         status = history.last.status
         if status == Failure.CRASHED:
             history.crashes += 1

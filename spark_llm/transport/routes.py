@@ -73,7 +73,7 @@ BATCH_ROUTES = [path for path in ROUTES if path not in (TOKENIZE, DETOKENIZE)]
 
 
 def as_received(address: Address, path: str, reply: Reply) -> Reply:
-    """The reply with its true status, and with no key in an error's words."""
+    """Returns the reply with its true status, and with no key in an error's words."""
     reply = _with_true_status(path, reply, address)
     return reply if reply.status == 200 else Reply(reply.status, address.without_key(reply.body))
 

@@ -51,7 +51,10 @@ def model_identity(spark: SparkSession, deployment: Deployment) -> dict[str, Any
 
 
 def _probed(spec: ServerSpec, loaded: str) -> dict[str, str | None]:
-    """On an executor. The model is None if its files are no longer those that the servers have loaded."""
+    """Identifies the model as format 1 did, on an executor.
+
+    The model is None if its files are no longer those that the servers have loaded.
+    """
     facts = probe_model(spec, inherited_environment(spec), timeout=120)
     if profile(spec, facts).identity != loaded:
         return {"model": None}
@@ -87,7 +90,10 @@ def warn(deployment: Deployment) -> None:
 
 
 def key(task: str, row: RowValues, recipe: Recipe) -> Column:
-    """Null for a row that format 1's release sent in a mangled form: a conversation, or a text with its mark."""
+    """Returns a row's key in format 1.
+
+    It is null for what that release mangled: a conversation, or a text with its mark.
+    """
     fields, options = row.fields, row.options
     values = [column.alias(f"v{index}") for index, column in enumerate([*fields, *options])]
     texts = [F.when(F.typeof(one) == "binary", one.cast("string")).alias(f"t{at}") for at, one in enumerate(fields)]
@@ -100,7 +106,7 @@ def key(task: str, row: RowValues, recipe: Recipe) -> Column:
 
 
 def sound_answers(stored: DataFrame, recipe: Recipe) -> DataFrame:
-    """Without what format 1's release stored although it was no answer, or no fault of the row's."""
+    """Leaves out what format 1's release stored although it was no answer, or no fault of the row's."""
     unsound = [
         F.col("error_kind").isin("timeout", "server_error"),
         (F.col("error_kind") == "bad_input") & F.col("error_message").rlike(r"(?i)\b404\b|not found"),

@@ -62,7 +62,7 @@ class OlderFormats:
         return format_1.model_identity(self._folder.spark, self._deployment)
 
     def key(self, source: Source, row: RowValues, recipe: Recipe) -> Column:
-        """Null for a row that those releases did not send as it was."""
+        """Returns a row's key in an older format. It is null for a row that those releases did not send as it was."""
         is_sound = ~row.keyed.startswith(inputs.IS_REFUSED) & (row.keyed != inputs.NO_VALUES)
         keeps_markup = recipe.options.get("chat") is False and recipe.is_whole_prompt
         if recipe.escapes_markup and not keeps_markup:
@@ -72,7 +72,10 @@ class OlderFormats:
         return F.when(is_sound, F.sha2(F.concat(F.lit(source.task), row.keyed), 256))
 
     def read(self, source: Source, recipe: Recipe) -> DataFrame:
-        """RECORD and `commit`. In format 1 `max_tokens` is null, since it is in the key."""
+        """Reads an older task's records as RECORD and `commit`.
+
+        In format 1 `max_tokens` is null, since it is in the key.
+        """
         stored = self._folder.read([self._folder.of_task(source.task, source.format)], SCHEMA)
         if source.format == 1:
             stored = format_1.sound_answers(stored, recipe)

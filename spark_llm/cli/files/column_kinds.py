@@ -33,7 +33,7 @@ def kind_of(value: Any) -> Kind:
 
 
 def merged(known: Kind, new: Kind) -> Kind:
-    """It may change `known` in place."""
+    """Returns the kind that holds the values of both. It may change `known` in place."""
     if known is None or new is None or known == new:
         return new if known is None else known
     if isinstance(known, dict) and isinstance(new, dict):
@@ -59,7 +59,7 @@ def arrow_type(kind: Kind) -> pa.DataType:
 
 
 def conformed(value: Any, kind: Kind) -> Any:
-    """The value as Arrow takes it for this kind."""
+    """Returns the value as Arrow takes it for this kind."""
     if value is None:
         return None
     if isinstance(kind, list):

@@ -94,7 +94,7 @@ class CsvLayout:
             }
 
     def rows(self, file: TextIO, name: str, *, strict: bool = True) -> Iterator[tuple[int, list[str]]]:
-        """From the header on, those that are not empty, each with its line."""
+        """Yields the rows that are not empty, from the header on, each with the number of its line."""
         csv.field_size_limit(limits.LINE_CHARACTERS)
         line = first = max(1, self.header_line)
         # "a, b, c" in the header shows that the space belongs to the delimiter.
@@ -137,7 +137,10 @@ def bounded_lines(file: TextIO, name: str) -> Iterator[str]:
 
 
 def _with_doubled_quotes(lines: Iterator[str]) -> Iterator[str]:
-    """From Spark's way of writing them. Raises csv.Error for what Spark would not have written."""
+    """Rewrites quotes from Spark's way of escaping them into the standard one.
+
+    Raises csv.Error for what Spark would not have written.
+    """
     is_inside, closed_at = False, -1
 
     def rewritten(sign: re.Match[str]) -> str:
@@ -167,7 +170,7 @@ def too_many_columns(name: str) -> ConfigError:
 def layouts(
     head: str, name: str, wanted: Sequence[str], delimiter: str | None, names: Sequence[str]
 ) -> list[CsvLayout]:
-    """The ways in which a file that begins so could be meant, the likeliest first."""
+    """Returns the ways in which a file that begins so could be meant, the likeliest first."""
     if delimiter is not None and len(delimiter) != 1:
         raise ConfigError("--delimiter takes one character, or the word tab.")
     tops = {
@@ -199,7 +202,10 @@ def layouts(
 
 
 def _with_header(tops: dict[str, Rows], name: str, wanted: Sequence[str]) -> list[CsvLayout]:
-    """The header is the first row that has the template's columns, which also settles the delimiter."""
+    """Returns the layouts that have a header.
+
+    The header is the first row that has the template's columns, which also settles the delimiter.
+    """
     keys = set(map(loosely, wanted))
     if not keys:
         tops = _from_their_header(tops, name)
@@ -248,7 +254,10 @@ def _from_their_header(tops: dict[str, Rows], name: str) -> dict[str, Rows]:
 
 
 def _is_inside_a_table(rows: Rows, at: int) -> bool:
-    """A title is narrower than the header, or set off from it. Else this row only holds the word."""
+    """Returns whether a row belongs to a table that began above it.
+
+    A title is narrower than the header, or set off from it. Else this row only holds the word.
+    """
     line, cells = rows[at]
     follows_its_like = at > 0 and rows[at - 1][0] == line - 1 and _filled(rows[at - 1][1]) >= _filled(cells)
     return follows_its_like and (_filled(cells) > 1 or at == len(rows) - 1)

@@ -38,7 +38,10 @@ _ONE_FILE_A_TASK = {
 
 @contextmanager
 def read_folder(spark: SparkSession, place: Place, rules: Rules) -> Iterator[DataFrame]:
-    """With each row's POSITION, and the columns of folders such as day=1. Every file is checked first."""
+    """Yields a folder's rows, each with its POSITION and the columns of folders such as day=1.
+
+    Every file is checked first.
+    """
     text = spark.read.option("lineSep", "\n").text(place.for_spark)
     partitions = types.StructType(text.schema.fields[1:])
     own = [name for name in rules.wanted if name.lower() not in map(str.lower, partitions.names)]
@@ -62,7 +65,7 @@ def read_folder(spark: SparkSession, place: Place, rules: Rules) -> Iterator[Dat
 
 
 def _surveys(rules: Rules, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    """Each file's kinds of column, or what is wrong with it."""
+    """Returns each file's kinds of column, or what is wrong with it."""
     for file, first in _files(batches, rules):
         found: object
         try:
@@ -87,7 +90,7 @@ def _rows(
 
 
 def _files(batches: Iterable[pa.RecordBatch], rules: Rules) -> Iterator[tuple[TextFile, pa.RecordBatch]]:
-    """Each file of a partition, with its first row."""
+    """Yields each file of a partition, with its first row."""
     for path, pieces in itertools.groupby(_by_file(batches), lambda piece: piece["file_path"][0].as_py()):
         first = next(pieces)
         with tempfile.TemporaryFile() as spool:

@@ -31,7 +31,7 @@ _decode = json.JSONDecoder(
 
 
 def _table_layout(only: Record, wanted: Sequence[str], name: str) -> str | None:
-    """How a file's only object lays out a table, if it seems to."""
+    """Returns how a file's only object lays out a table, if it seems to."""
     if only.keys() >= {"columns", "data"} or only.keys() == {"schema", "data"}:
         return "under the key data, as pandas' orient='split' and 'table' do"
     values = list(only.values())
@@ -60,7 +60,7 @@ def is_written_by_spark(name: str) -> bool:
 
 class JsonRecords:
     def __init__(self, file: TextIO, name: str, wanted: Sequence[str] = ()) -> None:
-        """`wanted` are the template's fields."""
+        """Reads from an open file. `wanted` are the template's fields."""
         self._wanted = wanted
         self._file = file
         self._name = name
@@ -124,7 +124,7 @@ class JsonRecords:
         return dict(record)
 
     def _next_sign(self) -> str:
-        """Empty at the end of the file."""
+        """Returns the next character that is not white space, or "" at the end of the file."""
         while True:
             space = _SPACE.match(self._text, self._at)
             self._at = space.end() if space else self._at

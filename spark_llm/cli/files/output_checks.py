@@ -19,7 +19,7 @@ from spark_llm.spark.file_system import files_under, is_shared, remove, resolved
 
 
 def check_local(place: Place, source: Place, checkpoint: str | None, overwrite: bool) -> None:
-    """What can be known without Spark."""
+    """Raises ConfigError for those faults of the output that can be found without Spark."""
     if place.suffix and checkpoint and _is_within(checkpoint, place.name):
         raise ConfigError(f"The output {place.name} would replace the checkpoint. Choose another.")
     if place.suffix and source.suffix:
@@ -37,7 +37,10 @@ def check_local(place: Place, source: Place, checkpoint: str | None, overwrite: 
 
 
 def _refuse_overlap(place: Place, output: str, source: str, overwrite: bool) -> None:
-    """A source may be a pattern, and may be a folder that holds the output."""
+    """Raises ConfigError if the output would replace an input.
+
+    A source may be a pattern, and may be a folder that holds the output.
+    """
     local = urlsplit(source).path if source.startswith("file:") else source
     for one in (source, *glob.glob(local)):
         if _is_within(one, output):
@@ -77,7 +80,7 @@ def check_with_spark(spark: SparkSession, place: Place, source: Place, overwrite
 
 
 def _locations(spark: SparkSession, place: Place) -> list[str]:
-    """A table is known by its full name and by its files."""
+    """Returns the names under which a place is known. A table is known by its full name and by its files."""
     if place.format != "table":
         return [place.name]
     found = []
@@ -89,7 +92,10 @@ def _locations(spark: SparkSession, place: Place) -> list[str]:
 
 
 def _check_that_it_lasts(spark: SparkSession, place: Place) -> None:
-    """Spark reports success even where each node has written to a disk of its own."""
+    """Raises ConfigError unless all nodes share the output's file system.
+
+    Spark reports success even where each node has written to a disk of its own.
+    """
     cluster, trial = read_settings(spark), f"{place.for_spark.rstrip('/')}-trial-{secrets.token_hex(4)}"
     if place.suffix not in FORMATS:
         try:

@@ -27,7 +27,7 @@ _OTHER_FILES = (".txt", ".xlsx", ".xls", ".xz", ".zip", ".orc", ".avro", ".xml",
 
 
 def suffix_of(name: str) -> str:
-    """That of a compressed text file is the one before the last."""
+    """Returns a name's suffix, which for a compressed text file is the one before the last."""
     path = Path(name.lower())
     inner = Path(path.stem).suffix
     return inner if path.suffix in COMPRESSIONS and FORMATS.get(inner) in ("csv", "json") else path.suffix
@@ -76,23 +76,23 @@ class Place:
 
     @property
     def compression(self) -> str | None:
-        """As Spark names it."""
+        """The file's compression, as Spark names it."""
         return COMPRESSIONS.get(Path(self.name).suffix.lower()) if self.format in ("csv", "json") else None
 
     def open_bytes(self) -> BinaryIO:
-        """Of one local file, unpacked."""
+        """Opens one local file, and unpacks it while it is read."""
         if not self.compression:
             return open(self.name, "rb")
         return io.BufferedReader(pa.input_stream(self.name, _CODECS_OF_ARROW[self.compression]))
 
     def open_text_to_write(self, path: Path) -> TextIO:
-        """Packed as this place's name says."""
+        """Opens a text file for writing, compressed as this place's name says."""
         stream = pa.output_stream(str(path), _CODECS_OF_ARROW.get(self.compression or ""))
         return io.TextIOWrapper(stream, "utf-8", "backslashreplace", newline="")
 
     @property
     def for_spark(self) -> str:
-        """On YARN a bare path would mean HDFS."""
+        """The name as Spark needs it. On YARN a bare path would mean HDFS."""
         return f"file://{os.path.abspath(self.name)}" if self.is_local else self.name
 
     @property

@@ -33,9 +33,10 @@ _FIRST_NAME = re.compile(r"`((?:[^`]|``)+)`|[^.]+")
 
 class Input:
     def __init__(self, place: Place, config: Config, fields: Sequence[str] | None, flag: str = "--encoding") -> None:
-        """Without `fields` it reads lines. A local CSV or JSON file is checked now, before Spark starts.
+        """Describes one input.
 
-        `flag` is the one that names this input's encoding.
+        Without `fields` it reads lines. A local CSV or JSON file is checked now, before Spark starts. `flag` is the one
+        that names this input's encoding.
         """
         wanted = [field.replace("`", "") for field in fields or ()]
         format = "lines" if fields is None else place.format
@@ -51,7 +52,7 @@ class Input:
 
     @contextmanager
     def opened(self, spark: SparkSession) -> Iterator[DataFrame]:
-        """With each row's POSITION."""
+        """Yields the rows, each with its POSITION."""
         place = self._place
         with ExitStack() as held:
             try:
@@ -84,7 +85,7 @@ class Input:
 
 @contextmanager
 def _from_driver(spark: SparkSession, file: RecordFile) -> Iterator[DataFrame]:
-    """The driver holds one table at a time."""
+    """Yields a local file as a DataFrame. The driver holds one table at a time."""
     cluster, frames, rows = read_settings(spark), [], 0
     is_one_machine = cluster.manager == "local" and not cluster.is_connect
     with tempfile.TemporaryDirectory(prefix="spark-llm-") as folder:
@@ -132,7 +133,10 @@ def _like(name: str, columns: list[str]) -> list[str]:
 
 
 def _as_its_log_says(spark: SparkSession, place: Place) -> Place:
-    """Read as plain Parquet, a Delta table would give back its deleted rows. So would one of its partitions."""
+    """Returns the place with the format that its table's log shows, if it has one.
+
+    Read as plain Parquet, a Delta table would give back its deleted rows. So would one of its partitions.
+    """
     if place.format == "parquet" and not place.is_file:
         root = re.sub(r"(/[^/]*[=*][^/]*)*/?$", "", place.for_spark)
         for log, format in TABLE_LOGS.items():

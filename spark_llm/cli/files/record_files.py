@@ -71,7 +71,7 @@ class RecordFile:
             yield from islice(self._read(file, self._file.name), self._rules.limit)
 
     def tables(self, kinds: dict[str, Kind]) -> Iterator[pa.Table]:
-        """`kinds` are those of the whole input."""
+        """Yields the records as Arrow tables. `kinds` are those of the whole input."""
         for batch in _batches(self.records()):
             columns = {
                 name: [column_kinds.conformed(record.get(name), kind) for record in batch]
@@ -105,7 +105,7 @@ class RecordFile:
 
 
 def check_columns(kinds: dict[str, Kind], name: str) -> None:
-    """Of a whole input."""
+    """Raises ConfigError if a whole input has no columns, too many, or two that differ only in case."""
     if not kinds:
         raise ConfigError(f"{name} has no rows.")
     _check_width(kinds, name)

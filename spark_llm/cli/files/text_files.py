@@ -36,7 +36,7 @@ class TextFile:
 
     @contextmanager
     def opened(self) -> Iterator[TextIO]:
-        """Past any byte order mark, with its line ends as they are."""
+        """Opens the file as text, past any byte order mark and with its line ends as they are."""
         encoding = self._encoding
         try:
             with io.TextIOWrapper(self.open_bytes(), encoding, newline="") as file:
@@ -82,7 +82,10 @@ class TextFile:
         return encoding
 
     def _is_unicode(self, start: bytes) -> bool:
-        """Text in a code page is hardly ever valid UTF-8, unless it is all ASCII."""
+        """Returns whether the file shows itself to be Unicode.
+
+        Text in a code page is hardly ever valid UTF-8, unless it is all ASCII.
+        """
         if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             return True
         try:
@@ -101,6 +104,6 @@ codecs.register_error("spark_llm.mark", lambda error: (_MARK, getattr(error, "en
 
 
 def read_text(path: Path) -> str:
-    """For a file of settings, which --encoding does not apply to."""
+    """Reads a file of settings, to which --encoding does not apply."""
     with replace(TextFile.at(path), flag=None).opened() as file:
         return file.read()

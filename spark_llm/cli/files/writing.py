@@ -65,7 +65,7 @@ class Output:
                     _write_json(records, file, is_array=place.suffix == ".json")
 
     def write_lines(self, lines: DataFrame) -> None:
-        """From the columns `value` and POSITION."""
+        """Writes the column `value` as lines, in the order of POSITION."""
         if self.place.is_file:
             with self._replacing() as draft, self.place.open_text_to_write(draft) as file:
                 file.writelines(f"{row.value}\n" for row in _in_order(lines).toLocalIterator())
@@ -73,7 +73,7 @@ class Output:
             self._write_with_spark(lines.select("value"), "text")
 
     def _as_json(self, done: DataFrame, *others: str) -> DataFrame:
-        """Each row as JSON objects, which `_record` joins. A row of a JSON file stays as it was typed."""
+        """Returns each row as JSON objects, which `_record` joins. A row of a JSON file stays as it was typed."""
         typed = [AS_TYPED] if AS_TYPED in done.columns else []
         # Only the columns that follow AS_TYPED are not in it.
         following = done.columns[done.columns.index(AS_TYPED) :] if typed else done.columns
@@ -82,7 +82,7 @@ class Output:
         return done.select(*others, *typed, rest)
 
     def _cells(self, done: DataFrame) -> DataFrame:
-        """Every column as text, and POSITION."""
+        """Returns every column as text, and POSITION."""
         columns = [name for name in done.columns if name not in (AS_TYPED, POSITION)]
         # Cells that came from a CSV file go back as they were typed.
         marked = {name for name in columns if self.marks_formulas and (name in self.added or not self.is_from_csv)}
@@ -145,7 +145,7 @@ class Output:
 
 
 def _in_order(done: DataFrame) -> DataFrame:
-    """In small partitions, since the driver holds one at a time."""
+    """Sorts the rows into small partitions, since the driver holds one at a time."""
     size = done.agg(F.sum(F.octet_length(F.to_json(F.struct("*"))) + 200)).collect()[0][0] or 0
     return done.repartitionByRange(size // _PARTITION_BYTES + 1, POSITION).sortWithinPartitions(POSITION).drop(POSITION)
 
@@ -155,7 +155,7 @@ def _record(objects: Iterable[str]) -> Record:
 
 
 def _write_parquet(ordered: DataFrame, path: Path) -> None:
-    """A partition at a time, since Spark refuses to collect more than a gigabyte at once."""
+    """Writes one Parquet file a partition at a time, since Spark refuses to collect more than a gigabyte at once."""
 
     def packed(batches: Iterable[Any]) -> Iterator[Any]:
         for batch in batches:

@@ -37,7 +37,10 @@ class Line(NamedTuple):
 
 
 def read_line(text: str | bytes, *, was_inferred: bool = False) -> Line:
-    """`was_inferred` says that the line has been through a schema of Spark's, which turns mixed values into text."""
+    """Parses one line of a batch file.
+
+    `was_inferred` says that the line has been through a schema of Spark's, which turns mixed values into text.
+    """
     name = None
     try:
         line = msgspec.json.decode(text, type=dict[str, Any])
@@ -76,7 +79,7 @@ def _route(url: Any, body: Any) -> str | None:
 
 
 def _sorted(value: Any) -> Any:
-    """A schema stays as it is, since the model writes its fields in that order."""
+    """Sorts the keys of every object. A schema stays as it is, since the model writes its fields in that order."""
     if isinstance(value, list):
         return [_sorted(item) for item in value]
     if not isinstance(value, dict) or "properties" in value:

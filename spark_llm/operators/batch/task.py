@@ -42,10 +42,12 @@ class Batch(Task):
     template: str = no_template()
 
     def check(self) -> None:
-        """It has only options."""
+        """Checks nothing, since this verb has only options."""
 
     def rows(self, df: DataFrame) -> DataFrame:
-        """The fields of a Line, and then the columns that pass through, under names that cannot clash with those."""
+        """Returns the fields of a Line, and then the columns that pass through, under names that cannot clash with
+        those.
+        """
         line, read = _line(df)
         others = [name for name in df.columns if name not in read]
         if clashes := [name for name in others if name.lower() in _RESULT]:
@@ -60,7 +62,7 @@ class Batch(Task):
         return {"answer": RequestRecipe(options, None, ("seed",), (F.when(F.col("is_repeatable"), 0),))}
 
     def check_input(self, rows: DataFrame, models: ServedModels | None) -> None:
-        """`models` are given where the server will be a vLLM of our own."""
+        """Raises ConfigError if no line can run. `models` are given where the server will be a vLLM of our own."""
         lacks_route = F.col("url").isin(*ROUTES_THAT_VLLM_LACKS) & F.lit(models is not None)
         problems = rows.select(
             F.coalesce("problem", F.when(lacks_route, F.format_string("vLLM has no route %s.", "url"))).alias("problem")
@@ -109,7 +111,10 @@ def _named_models(rows: DataFrame) -> DataFrame:
 
 
 def _stood_in_for(named: Sequence[Row], models: ServedModels) -> str | None:
-    """Beside a model that is served, another one is a mistake or a comparison, and its lines go as they are."""
+    """Returns the model that the lines name and the served one answers for, or None.
+
+    Beside a model that is served, another one is a mistake or a comparison, and its lines go as they are.
+    """
     others = sorted(row.model for row in named if row.model not in models.names)
     if len(others) > 1:
         raise ConfigError(
@@ -137,7 +142,7 @@ def _for_the_served_model(
 
 
 def _line(df: DataFrame) -> tuple[Column, list[str]]:
-    """Each row as a Line, and the columns that it comes from."""
+    """Returns each row as a Line, and the columns that it comes from."""
     is_typed = {"custom_id", "body"} <= set(df.columns)
     if is_typed:
         read = [name for name in (*_FIELDS, "_corrupt_record") if name in df.columns]
@@ -164,7 +169,7 @@ def _line(df: DataFrame) -> tuple[Column, list[str]]:
 
 
 def _within_limit(line: Column) -> Column:
-    """A line that is too long gives way to a short one, with its custom_id if that stands near either end."""
+    """Replaces a line that is too long by a short one, with its custom_id if that stands near either end."""
     ends = F.concat(F.substring(line, 1, 1000), F.substring(line, -1000, 1000))
     name = F.regexp_extract(ends, r'"custom_id"\s*:\s*("(?:[^"\\]|\\.)*"|\d+)', 1)
     short = F.format_string(f'{{"{IS_TOO_LONG}": true, "custom_id": %s}}', F.when(name != "", name).otherwise("null"))

@@ -143,7 +143,7 @@ def _task(backend: Backend, df: DataFrame, template: Any, verb: str | None, argu
 
 
 def _of_part(runner: Runner, requests: Requests, part: Part) -> tuple[dict[str, float], str | None, str | None]:
-    """What its unanswered requests would cost, any advice, and one of them."""
+    """Returns what its unanswered requests would cost, any advice, and one of them."""
     workspace, deployment = runner.workspace, runner.deployment
     unanswered = requests.frame.where(f"part = {part.number} and request is not null")
     load = plan.Load.of(*workspace.totals(unanswered, **plan.MEASURES))
@@ -174,7 +174,7 @@ def _of_part(runner: Runner, requests: Requests, part: Part) -> tuple[dict[str, 
 
 
 def _best_first_field(requests: DataFrame, recipe: Recipe) -> tuple[str, float]:
-    """The field that would gain most at the front, and the share of the fields' text that would then be cached."""
+    """Returns the field that would gain most at the front, and the share of text that would then be cached."""
     if len(recipe.fields) < 2 or recipe.template is None:
         return "", 0.0
     values = [F.get_json_object("request", f"$.v{index}") for index in range(len(recipe.fields))]

@@ -41,7 +41,7 @@ class Means:
 def measure(
     recipe: Recipe, connector: Connector, tried: int, batches: Iterator[pd.DataFrame]
 ) -> Iterator[pd.DataFrame]:
-    """Counts the tokens of every request, and answers the first `tried`."""
+    """Yields the mean cost of a request. It counts the tokens of all of them, and answers the first `tried`."""
     requests = [request for batch in batches for request in batch["request"]]
     with leaving_task():
         yield pd.DataFrame([asdict(asyncio.run(_means(requests, recipe, connector, tried)))])

@@ -34,7 +34,7 @@ class Typed:
 
     @classmethod
     def of(cls, df: DataFrame, name: object, argument: str) -> Typed:
-        """Of a `details` struct, its value."""
+        """Returns a column with its type. A `details` struct stands for its value."""
         if not isinstance(name, str):
             raise ConfigError(f"{argument} takes the names of columns, not a {type(name).__name__}.")
         column = inputs.column_of(df, name, argument)
@@ -44,7 +44,7 @@ class Typed:
         return cls(column, kind, name).without_nan()
 
     def without_nan(self) -> Typed:
-        """It is how pandas says null."""
+        """Replaces NaN, which is how pandas says null."""
         is_fraction = isinstance(self.kind, _FRACTIONS)
         return Typed(F.when(~F.isnan(self.column), self.column), self.kind, self.name) if is_fraction else self
 
@@ -76,7 +76,7 @@ class Typed:
 
 
 def verdicts(df: DataFrame, truth: Typed, predicted: Typed) -> dict[str, Column]:
-    """Whether each field is right, by its name. What is not a struct has one field, without a name.
+    """Returns whether each field is right, by its name. What is not a struct has one field, without a name.
 
     A row without a prediction has failed, and earns nothing for the fields whose truth is null.
     """
@@ -125,7 +125,7 @@ def _unreadable_field(truth: Typed, predicted: Typed) -> Column | None:
 
 
 def of_one_type(truth: Typed, predicted: Typed) -> tuple[Typed, Typed]:
-    """Text beside another type is read as that type, so that "Yes" is true and "3" is 3."""
+    """Reads text beside another type as that type, so that "Yes" is true and "3" is 3."""
     truth, predicted = truth.trimmed(), predicted.trimmed()
     is_text = [isinstance(one.kind, types.StringType) for one in (truth, predicted)]
     if is_text[0] == is_text[1]:
@@ -141,7 +141,10 @@ def of_one_type(truth: Typed, predicted: Typed) -> tuple[Typed, Typed]:
 
 
 def _try_cast(text: Column, kind: types.DataType) -> Column:
-    """Null for what does not fit, whatever spark.sql.ansi.enabled says. Spark 3.5 has no such method."""
+    """Casts a text, and gives null for what does not fit, whatever spark.sql.ansi.enabled says.
+
+    Spark 3.5 has no such method.
+    """
     if isinstance(kind, types.BooleanType):
         lower = F.lower(text)
         return F.when(lower.isin("true", "yes", "y", "t", "1"), True).when(
@@ -156,7 +159,7 @@ def _try_cast(text: Column, kind: types.DataType) -> Column:
 
 
 def _is_equal(truth: Typed, predicted: Typed) -> Column:
-    """Never null. What lies inside an array or a map is compared as a field is."""
+    """Returns a comparison that is never null. What lies inside an array or a map is compared as a field is."""
     if isinstance(truth.kind, types.StructType):
         return reduce(operator.and_, (_is_equal(*pair) for pair in _fields(truth, predicted).values()), F.lit(True))
     if _are_collections(truth, predicted):

@@ -98,7 +98,7 @@ def _counted(df: DataFrame, truth: Typed, given: Sequence[Typed], verdicts: dict
 
 
 def _p_values(rows: DataFrame, right: dict[str, Column]) -> dict[tuple[str, str], float]:
-    """For each two columns, tests by how many right fields each row differs."""
+    """Returns a p-value for each two columns, from how many more right fields each row has in one."""
     pairs = list(itertools.combinations(right, 2))
     if not pairs:
         return {}
@@ -111,7 +111,10 @@ def _p_values(rows: DataFrame, right: dict[str, Column]) -> dict[tuple[str, str]
 
 
 def _confusion(rows: DataFrame, truth: Typed, predicted: Typed) -> Confusion | None:
-    """None where the truth is no label, or has more values than labels can."""
+    """Counts each pair of a true and a predicted label.
+
+    Returns None where the truth is no label, or has too many values.
+    """
     if not truth.is_label:
         return None
     left, right = comparison.of_one_type(truth, predicted)
@@ -127,7 +130,7 @@ def _confusion(rows: DataFrame, truth: Typed, predicted: Typed) -> Confusion | N
 
 
 def _shares(confusion: Confusion, side: int) -> dict[Any, float | None]:
-    """For each label, how many of its rows on that side of the pair are right."""
+    """Returns for each label the share of its rows, on that side of the pair, that are right."""
     totals = Counter[Any]()
     for pair, count in confusion.items():
         totals[pair[side]] += count

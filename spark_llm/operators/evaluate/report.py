@@ -78,7 +78,7 @@ _HEADER = ("column", "accuracy", f"{1 - RISK:.0%} interval")
 
 
 def _picture(name: str, counts: Confusion) -> str:
-    """A row for each of the commonest labels, whose cells are the darker the more of its rows they hold."""
+    """Draws a row for each of the commonest labels, whose cells are darker the more of its rows they hold."""
     totals = Counter[Any]()
     for (truth, _), count in counts.items():
         totals[truth] += count

@@ -14,7 +14,10 @@ _MOST_FOR_AN_EXACT_TEST = 50_000
 
 
 def interval(share: float, rows: int) -> tuple[float, float]:
-    """Clopper and Pearson's. The fields of a row tend to fail together, so a row counts once however many it has."""
+    """Returns Clopper and Pearson's interval.
+
+    The fields of a row tend to fail together, so a row counts once however many it has.
+    """
     right, wrong = share * rows, (1 - share) * rows
     low = beta.ppf(RISK / 2, right, wrong + 1) if right > 0 else 0.0
     high = beta.ppf(1 - RISK / 2, right + 1, wrong) if wrong > 0 else 1.0

@@ -42,7 +42,10 @@ class Trace(msgspec.Struct):
 def traced(
     value: Any, quotes: Mapping[Path, str], columns: Sequence[str], texts: Sequence[str], offsets: Sequence[int]
 ) -> list[Trace]:
-    """`offsets` say where each text begins in its column. An item of a list is looked for after the one before it."""
+    """Finds the place of each value in the texts.
+
+    `offsets` say where each text begins in its column. An item of a list is looked for after the one before it.
+    """
     sources, traces = [Searchable(text) for text in texts], []
     ends: dict[tuple[int, Path], int] = {}
     for path, leaf in leaves(value):

@@ -42,7 +42,10 @@ class FieldSchema(OutputSchema):
         return cls(**own, declared=schema.constraint, has_quotes=has_quotes)
 
     def for_chunks(self) -> FieldSchema:
-        """What a document must state, a chunk need not. Only the merged answer is validated."""
+        """Returns the schema for one chunk.
+
+        What a document must state, a chunk need not. Only the merged answer is validated.
+        """
         return replace(
             self, constraint=_all_optional(self.constraint), validation=_all_optional(self.declared), pickled_model=None
         )
@@ -51,11 +54,11 @@ class FieldSchema(OutputSchema):
         return super().parse(as_json(without_added_nulls(self.split(text)[0], self.declared)))
 
     def as_a_whole(self, merged: Any) -> Any:
-        """A value that was merged from chunks, in the form that a whole document would have been given."""
+        """Returns a value that was merged from chunks, in the form that a whole document would have been given."""
         return _completed(merged, self.declared)
 
     def split(self, text: str) -> tuple[Any, dict[Path, str]]:
-        """A reply's value as plain JSON, and the model's quotes by the path of their fields."""
+        """Returns a reply's value as plain JSON, and the model's quotes by the path of their fields."""
         quotes: dict[Path, str] = {}
         try:
             return _without_quotes(json.loads(text, parse_float=Decimal), self.declared, (), quotes), quotes
@@ -75,7 +78,7 @@ def as_json(value: Any) -> str:
 
 
 def leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    """Each value that is stated."""
+    """Yields each value that is stated."""
     if isinstance(value, dict | list):
         for step, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from leaves(item, (*path, step))
@@ -88,7 +91,10 @@ def spelt(path: Path) -> str:
 
 
 def _quote_names(node: Json) -> dict[str, str]:
-    """Plain text is its own quote. A number, a date or a label may be spelt otherwise in the document."""
+    """Returns the name of the quote's field, for each field that needs one.
+
+    Plain text is its own quote. A number, a date or a label may be spelt otherwise in the document.
+    """
     names, properties = {}, node.get("properties", {})
     for name, child in properties.items():
         main = non_null(child)
@@ -119,7 +125,7 @@ def _with_quote_fields(node: Json) -> Json:
 
 
 def _all_optional(node: Any) -> Any:
-    """The items of a list stay as they are, since a chunk can leave one out."""
+    """Makes every field optional. The items of a list stay as they are, since a chunk can leave one out."""
     if not isinstance(node, dict):
         return node
     node = {key: value for key, value in node.items() if key not in ("minItems", "minProperties")}

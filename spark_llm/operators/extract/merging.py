@@ -41,7 +41,7 @@ Decide = Callable[[Path, Sequence[Piece]], Awaitable[Piece]]
 
 
 async def merged(pieces: Sequence[Piece], decide: Decide, path: Path = ()) -> Piece:
-    """`pieces` are in the document's order."""
+    """Merges the chunks' values into one. `pieces` are in the document's order."""
     given = [piece.value for piece in pieces if piece.value is not None]
     if given and isinstance(given[0], dict):
         names = list(dict.fromkeys(name for value in given for name in value))
@@ -70,7 +70,10 @@ def _essence(value: Any) -> Any:
 
 
 def _joined(pieces: Sequence[Piece]) -> list[Piece]:
-    """An item is a repeat if the chunk before has it too, and it lies in their overlap or may lie there."""
+    """Joins the chunks' lists, without repeats.
+
+    An item is a repeat if the chunk before has it too, and it lies in their overlap or may lie there.
+    """
     items, before = list[Piece](), list[str]()
     for piece in pieces:
         own = [piece.inside(at) for at in range(len(piece.value or ()))]

@@ -27,7 +27,7 @@ def _lower(text: str) -> str:
 
 
 def _is_part_of_a_word(character: str) -> bool:
-    """In scripts without spaces, a word may begin anywhere."""
+    """Returns whether a letter or a digit continues a word. In scripts without spaces, a word may begin anywhere."""
     return character.isalnum() and character < "\u0e00"
 
 
@@ -37,7 +37,7 @@ class Searchable:
 
     @cached_property
     def _plain(self) -> tuple[str, Any]:
-        """In lower case and with single spaces, and the place in the text of each character."""
+        """The text in lower case and with single spaces, and the place that each character had."""
         codes = np.frombuffer(_lower(self.text).encode("utf-32-le", "surrogatepass"), np.uint32)
         is_space = _IS_SPACE[codes]
         is_kept = ~is_space
@@ -46,7 +46,7 @@ class Searchable:
         return plain.tobytes().decode("utf-32-le", "surrogatepass"), np.flatnonzero(is_kept)
 
     def find(self, quote: str, after: int = 0) -> tuple[int, int] | None:
-        """Its start and end, as whole words: the first from `after` on, or else the first of all."""
+        """Returns the quote's start and end, as whole words: the first from `after` on, or else the first of all."""
         wanted, (plain, places) = " ".join(_lower(quote).split()), self._plain
         for origin in dict.fromkeys((int(np.searchsorted(places, after)), 0)) if wanted else ():
             start = origin - 1
@@ -60,7 +60,10 @@ class Searchable:
 
 
 def _is_inside_a_word(text: str, place: int) -> bool:
-    """A number may stand right beside its unit, and its separators are part of it."""
+    """Returns whether a place lies in the middle of a word or a number.
+
+    A number may stand right beside its unit, and its separators are part of it.
+    """
     if not 0 < place < len(text):
         return False
     if _INSIDE_A_NUMBER.match(text, place):
@@ -70,7 +73,7 @@ def _is_inside_a_word(text: str, place: int) -> bool:
 
 
 def spellings(value: Any) -> list[str]:
-    """How a text may state a value. A truth value is never stated as such."""
+    """Returns the ways in which a text may state a value. A truth value is never stated as such."""
     if isinstance(value, bool):
         return []
     if not isinstance(value, int | Decimal) or abs(Decimal(value).adjusted()) > 38:

@@ -73,7 +73,7 @@ class DocumentRecipe(TextRecipe):
         return DocumentAnswerer(self, transport)
 
     def in_older_formats(self) -> None:
-        """They are older than this verb."""
+        """Returns None, since those formats are older than this verb."""
 
     def _own_part_of_the_key(self) -> dict[str, Any]:
         columns = self.fields if self.has_evidence else None  # the evidence names them
@@ -163,7 +163,7 @@ def _can_split(row: Row) -> bool:
 
 
 def _first_failure(answers: Sequence[Answer]) -> Answer | None:
-    """It carries the tokens of all the answers."""
+    """Returns the first answer that has failed, or None. It carries the tokens of all the answers."""
     failed = next((one for one in answers if one.error_kind), None)
     return failed and failed.after(*(one for one in answers if one is not failed))
 
@@ -187,7 +187,10 @@ class DocumentAnswerer(TextAnswerer):
         return answer
 
     async def chunks(self, values: list[Any]) -> list[Chunk]:
-        """Empty for a row that fits one request. Short values stand whole in each chunk, and long ones are cut."""
+        """Cuts a row into chunks, and returns none if it fits one request.
+
+        Short values stand whole in each chunk, and long ones are cut.
+        """
         if (row := read_row(self._document, values)) is None or not row.texts:
             return []
         self._room = self._room or asyncio.ensure_future(self._room_for_text())
@@ -224,7 +227,10 @@ class DocumentAnswerer(TextAnswerer):
         return Answer(msgspec.json.encode(said).decode(), finish_reason="stop", is_cached=True).after(*paid)
 
     async def merged(self, pieces: Sequence[Piece], paid: list[Answer]) -> Answer:
-        """`paid` are the requests that have been made for it, of which one may have failed."""
+        """Merges the pieces into the document's answer.
+
+        `paid` are the requests that have been made for it, of which one may have failed.
+        """
         if failed := _first_failure(paid):
             return failed
         whole = await merging.merged(pieces, self._decider(paid))

@@ -129,7 +129,7 @@ class Extract(Task):
         }
 
     def _split(self, runner: Runner, requests: Requests) -> tuple[DataFrame, DataFrame | None]:
-        """The requests that go as they are, and the chunks of the others if there are any."""
+        """Returns the requests that go as they are, and the chunks of the others if there are any."""
         workspace, deployment, recipe = runner.workspace, runner.deployment, requests.parts[0].recipe
         assert isinstance(recipe, DocumentRecipe)
         # A token is at least a byte. If one of these is refused all the same, it is split then.

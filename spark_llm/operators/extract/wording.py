@@ -34,7 +34,7 @@ def in_keys(schema: FieldSchema, instruction: str | None) -> Wording:
 
 
 def question(name: str, description: str | None, values: list[str]) -> str:
-    """It follows the passages in which chunks have found different values for one field."""
+    """Returns the question that follows the passages in which chunks have found different values for one field."""
     listed = "".join(f"- {value}\n" for value in values)
     field = f"{name} ({description})" if description else name
     return f"These are passages of one document. What is its {field}?\n{listed}Answer with the value alone."

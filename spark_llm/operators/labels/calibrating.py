@@ -57,7 +57,7 @@ def check(calibrate: bool | DataFrame, recipe: TextRecipe, synonyms: Mapping[str
 def correction(
     runner: Runner, calibrate: bool | DataFrame, recipe: TextRecipe, synonyms: Mapping[str, str]
 ) -> Correction | None:
-    """None where none was asked for, or where it does not help."""
+    """Returns the correction of the labels' probabilities, or None where none was asked for or it does not help."""
     if calibrate is False:
         return None
     from spark_llm.operators.labels import calibration  # SciPy takes half a second to load
@@ -117,7 +117,7 @@ def _truth(labelled: DataFrame, recipe: TextRecipe, synonyms: Mapping[str, str])
 
 
 def _answers(runner: Runner, answered: DataFrame, truth: Column) -> tuple[Array, list[str]]:
-    """The log-probabilities and the right label of each row, in an order that a resumed call finds again."""
+    """Returns the log-probabilities and the right label of each row, in an order that a resumed call finds again."""
     answer = F.col(answered.columns[-1])
     found = runner.workspace.collect(answered.select(F.map_values(answer["probabilities"]), truth, answer["error"]))
     if failed := [error for shares, _, error in found if not shares]:

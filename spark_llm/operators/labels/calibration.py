@@ -38,12 +38,18 @@ class Trial:
 
 
 def from_empty_texts(logs: Array) -> Calibration:
-    """What the model says of a text without content is its leaning (Zhao and others, "Calibrate Before Use", 2021)."""
+    """Returns a calibration that takes out the model's leaning.
+
+    What the model says of a text without content is its leaning (Zhao and others, "Calibrate Before Use", 2021).
+    """
     return Calibration(1.0, -logs.mean(axis=0))
 
 
 def from_labelled_rows(logs: Array, truths: Array) -> Trial:
-    """`logs` has a row of log-probabilities for each of `truths`."""
+    """Fits a calibration, and tries it by cross-validation.
+
+    `logs` has a row of log-probabilities for each of `truths`.
+    """
     folds = np.empty(len(truths), int)
     folds[np.argsort(truths, kind="stable")] = np.arange(len(truths)) % _FOLDS
     right = 0
@@ -54,7 +60,10 @@ def from_labelled_rows(logs: Array, truths: Array) -> Trial:
 
 
 def _fitted(logs: Array, truths: Array) -> Calibration:
-    """Logistic regression on centred scores. A light penalty keeps it finite where the rows can be told apart."""
+    """Fits a logistic regression on centred scores.
+
+    A light penalty keeps it finite where the rows can be told apart.
+    """
     centre = logs.mean(axis=0)
     centred, wanted = logs - centre, np.eye(logs.shape[1])[truths]
 

@@ -63,5 +63,8 @@ def probability_of_yes(answer: str) -> Column:
 
 
 def is_yes(answer: str, threshold: float) -> Column:
-    """Between equal probabilities the model's own label is No, and a row at the threshold is a yes."""
+    """Returns whether a row's answer counts as yes.
+
+    Between equal probabilities the model's own label is No, and a row at the threshold is a yes.
+    """
     return (F.col(f"{answer}.value") == _YES) | (probability_of_yes(answer) >= threshold)

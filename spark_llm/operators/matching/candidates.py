@@ -62,7 +62,7 @@ class Candidates:
         logger.warning("%s may have matches beyond the nearest %d. %s", counted(rows, "row"), self._depth, fix)
 
     def _listed(self, depth: int, queries: DataFrame | None = None) -> DataFrame:
-        """With one hit more, which shows that there are others."""
+        """Returns each query's hits down to a depth, and one more, which shows that there are others."""
         ends = ("query", "found")
         if self._search.left is self._search.right:
             ends = ("least(query, found)", "greatest(query, found)")
@@ -77,7 +77,10 @@ class Candidates:
         return best.select(*PAIR, "best.*")
 
     def _in_doubt(self, judge: Judge) -> DataFrame:
-        """The items with matches near their list's end. Where many first matches come late, also those without one."""
+        """Returns the items with matches near their list's end.
+
+        Where many first matches come late, also those without one.
+        """
         depth, matches = self._depth, judge.matches.selectExpr(*PAIR, "true as is_match")
         quarter = math.ceil(depth / 4)
         lists = self._lists.join(matches.hint("merge"), PAIR, "left")
@@ -94,7 +97,9 @@ class Candidates:
         return ranks.where(f"has_more and ({condition})").selectExpr("query as item")
 
     def _unrelated(self, queries: DataFrame) -> DataFrame:
-        """Random pairs of a few of the items with others of their scope, as many for one item as for a thousand."""
+        """Returns random pairs of a few of the items with others of their scope, as many for one item as for a
+        thousand.
+        """
         few = self._search.left.items.join(queries, "item").orderBy("item").limit(_UNRELATED_PAIRS)
         others = self._search.right.items.selectExpr("scope", "item as right_item")
         pairs = others.join(few.selectExpr("scope", "item as left_item").hint("broadcast"), "scope")

@@ -46,7 +46,7 @@ def _check_package(module: str) -> None:
 
 
 def for_each_side(argument: str, given: Any) -> tuple[Any, Any]:
-    """One name stands for both sides."""
+    """Returns the left and the right value of an argument. One name stands for both sides."""
     if not isinstance(given, list | tuple):
         return given, given
     if len(given) != 2:
@@ -57,7 +57,7 @@ def for_each_side(argument: str, given: Any) -> tuple[Any, Any]:
 def two_tables(
     left: DataFrame, right: DataFrame, fields: Sequence[Sequence[Column]], features: Any, on: Any
 ) -> list[Compared]:
-    """`fields` has each side's columns of text."""
+    """Describes what is compared in each of two tables. `fields` has each side's columns of text."""
     tables, names = (left, right), [f"The {side} table" for side in SIDES]
     vectors = (
         [None, None] if features is None else list(map(inputs.vectors_of, tables, for_each_side("features", features)))
@@ -75,7 +75,10 @@ def one_table(df: DataFrame, fields: Sequence[Column], features: Any, on: Any) -
 
 
 def _conditions(left: DataFrame, right: DataFrame, on: Any) -> list[Any]:
-    """A tuple is one pair, and a list has several names or pairs. Two names that can only be a pair are one."""
+    """Returns the conditions in `on`.
+
+    A tuple is one pair, and a list has several names or pairs. Two names that can only be a pair are one.
+    """
     is_two_names = isinstance(on, list | tuple) and len(on) == 2 and all(isinstance(name, str) for name in on)
     if isinstance(on, tuple) and is_two_names and on[0] != on[1] and {*on} <= {*left.columns} & {*right.columns}:
         raise ConfigError(

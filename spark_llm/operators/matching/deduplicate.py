@@ -41,7 +41,7 @@ class Deduplicate(Matching):
             )
 
     def names(self, side: str) -> list[str]:
-        """Both sides read one table's fields, in the left side's order."""
+        """Returns the question's fields of one side. Both sides read one table's fields, in the left side's order."""
         return [side + name.removeprefix("left") for name in super().names("left")]
 
     def tables(self, df: DataFrame) -> Sequence[Compared]:

@@ -20,7 +20,7 @@ _IS_OPEN = f"not ({_IS_APPROVED}) and yeses + lacking > noes"
 
 
 def groups(workspace: Workspace, judge: Judge) -> DataFrame:
-    """The `group` of each `item` that has a match. It is the id of one of the group's items."""
+    """Returns the `group` of each `item` that has a match. It is the id of one of the group's items."""
     judge.confirm(_with_little_support(judge.matches))
     members = workspace.keep(items_of(judge.matches).distinct().selectExpr("item", "item as group", "1L as size"))
     while True:
@@ -42,13 +42,13 @@ def groups(workspace: Workspace, judge: Judge) -> DataFrame:
 
 
 def _with_little_support(matches: DataFrame) -> DataFrame:
-    """The matches of an item that has too few others to outvote a false one."""
+    """Returns the matches of an item that has too few others to outvote a false one."""
     ends = items_of(matches, *PAIR).selectExpr("*", "count(*) over (partition by item) as matches")
     return ends.where(f"matches < {_VOTES}").select(*PAIR)
 
 
 def _links(members: DataFrame, answers: DataFrame) -> DataFrame:
-    """Each link's two groups as `low` and `high`, its `yeses` and `noes`, and the votes that are `lacking`.
+    """Returns each link's two groups as `low` and `high`, its `yeses` and `noes`, and the votes that are `lacking`.
 
     Here a group is a struct of its `size` and its `group`, so that the larger one compares as the higher.
     """
@@ -70,7 +70,7 @@ def _links(members: DataFrame, answers: DataFrame) -> DataFrame:
 
 
 def _other_pairs(links: DataFrame, members: DataFrame, judge: Judge) -> DataFrame:
-    """The pairs whose votes the links lack. They take turns among a few members of each group."""
+    """Returns the pairs whose votes the links lack. They take turns among a few members of each group."""
     numbered = members.selectExpr("group", "item", "row_number() over (partition by group order by item) as number")
     for end in ("low", "high"):
         few = numbered.where(f"number <= {_VOTES}").toDF(f"{end}_group", f"{end}_item", f"{end}_number")
@@ -84,7 +84,7 @@ def _other_pairs(links: DataFrame, members: DataFrame, judge: Judge) -> DataFram
 
 
 def _moves(approved: DataFrame) -> DataFrame:
-    """The `target` of each `group` that joins another in this round. A target stays where it is.
+    """Returns the `target` of each `group` that joins another in this round. A target stays where it is.
 
     A group of several items that is larger than all of its neighbours takes them in, so the rounds are few.
     """

@@ -26,7 +26,7 @@ _CLEAREST = 8
 
 
 def items_of(pairs: DataFrame, *others: str) -> DataFrame:
-    """A row for each end of each pair."""
+    """Returns a row for each end of each pair."""
     return pairs.selectExpr("explode(array(left_item, right_item)) as item", *others)
 
 
@@ -50,7 +50,7 @@ class Judge:
     """`answers` has a row for each pair so far: its PAIR, `similarity` and `answer`, `is_yes` and `is_doubtful`."""
 
     def __init__(self, runner: Runner, pairing: Pairing, recipe: TextRecipe, is_yes: Column) -> None:
-        """`is_yes` reads a column `answer`."""
+        """Begins with no answers. `is_yes` reads a column `answer`."""
         self._runner, self._workspace = runner, runner.workspace
         self._pairing, self._recipe = pairing, recipe
         self._is_yes = F.coalesce(is_yes, F.lit(False))
@@ -81,7 +81,7 @@ class Judge:
         return answered
 
     def share_of_yes(self, pairs: DataFrame) -> float:
-        """Of pairs that stay out of the result."""
+        """Asks about pairs that stay out of the result, and returns the share that get a yes."""
         self._beside.append(answered := self._workspace.keep_without_lineage(self._answered(pairs, self._recipe)))
         return self._workspace.totals(answered, share="avg(int(is_yes))").share or 0.0
 
@@ -103,7 +103,7 @@ class Judge:
         self.answers = self._workspace.keep_without_lineage(checked.withColumns(changes).drop("stands"))
 
     def outcome(self) -> tuple[Outcome, Counter[str]]:
-        """That of the pairs' own answers, and the counts of all requests."""
+        """Returns the outcome of the pairs' own answers, and the counts of all requests."""
         aggregates = Outcome.aggregates("answer", {})
         everything = union([frame.select("answer") for frame in (self.answers, *self._beside)])
         own, of_all = (self._workspace.totals(frame, answer=aggregates).answer for frame in (self.answers, everything))
@@ -114,7 +114,10 @@ class Judge:
         return outcome, Outcome.of(of_all, {}).counts
 
     def _rewordings_work(self) -> bool:
-        """A wording can turn a small model against every pair, which shows on the most similar ones."""
+        """Returns whether the rewordings can be trusted.
+
+        A wording can turn a small model against every pair, which shows on the most similar ones.
+        """
         if self._trusts_rewordings is None:
             clearest = self.answers.orderBy(F.desc("similarity"), *PAIR).limit(_CLEAREST).where("is_yes").select(*PAIR)
             verdicts = self._verdicts(clearest)
@@ -125,7 +128,7 @@ class Judge:
         return self._trusts_rewordings
 
     def _verdicts(self, pairs: DataFrame) -> DataFrame:
-        """Whether each pair's yes `stands`. The third wording only breaks a tie."""
+        """Returns whether each pair's yes `stands`. The third wording only breaks a tie."""
         first = self._votes(pairs, _REWORDINGS[:2]).groupBy(*PAIR).agg(F.expr("count_if(vote) as votes"))
         first = self._workspace.keep(first)
         verdicts = first.where("votes != 1").selectExpr(*PAIR, "votes = 2 as stands")
@@ -134,7 +137,7 @@ class Judge:
         return verdicts
 
     def _votes(self, pairs: DataFrame, wordings: Sequence[str]) -> DataFrame:
-        """A request that fails takes nothing back."""
+        """Returns a `vote` for each pair and wording. A request that fails takes nothing back."""
         own = self._recipe
         templates = {"template": _with_wording(own.template), "template_in_keys": _with_wording(own.template_in_keys)}
         pairs = pairs.select(*PAIR, F.explode(F.array(*map(F.lit, wordings))).alias("wording"))

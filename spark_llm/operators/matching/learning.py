@@ -97,7 +97,10 @@ class Learning:
         return self._workspace.count(answered.where("is_yes"))
 
     def _scored(self) -> DataFrame:
-        """The unasked pairs with their `score`. Whether an item has a match is an input, so one-to-one is learnt."""
+        """Returns the unasked pairs with their `score`.
+
+        Whether an item has a match is an input, so one-to-one is learnt.
+        """
         pairs, matched = self._judge.unasked(self._pairs), items_of(self._judge.matches).distinct()
         for key in PAIR:
             pairs = pairs.join(matched.selectExpr(f"item as {key}", f"1 as has_{key}").hint("merge"), key, "left")
@@ -113,7 +116,7 @@ class Learning:
 
 
 def _draws(share: float, copies: Column) -> Column:
-    """How many of a pair's copies the audit draws, each with the chance `share`. Two stands for two or more."""
+    """Returns how many of a pair's copies the audit draws, each with the chance `share`. Two stands for two or more."""
     place = F.expr(_PLACE.format("audit"))
     none, one = F.pow(1 - share, copies), copies * share * F.pow(1 - share, copies - 1)
     return F.when(place >= 1 - none, 0).when((copies == 1) | (place >= 1 - none - one), 1).otherwise(2)
@@ -146,7 +149,10 @@ def _with_inputs(workspace: Workspace, search: Search, candidates: DataFrame) ->
 
 
 def _seeds(candidates: DataFrame) -> DataFrame:
-    """The best candidates of some random items. The extremes bring a yes and a no even where one of them is rare."""
+    """Returns the best candidates of some random items.
+
+    The extremes bring a yes and a no even where one of them is rare.
+    """
     queries = candidates.select("query").distinct().orderBy("query").limit(_SEED_ROWS)
     seeds = candidates.where(f"rank <= {_SEED_RANKS}").join(queries.hint("broadcast"), "query").select(*PAIR)
     for order in (F.desc, F.asc):
@@ -155,14 +161,17 @@ def _seeds(candidates: DataFrame) -> DataFrame:
 
 
 def share_to_ask(found: int, recall: float, confidence: float) -> float:
-    """The probability for each unasked candidate, where `found` matches are known."""
+    """Returns the probability for each unasked candidate, where `found` matches are known."""
     fatal_losses = math.floor(found * (1 - recall) / recall + 1e-9) + 1
     # At this share, two or more of `fatal_losses + 1` are drawn with probability `confidence`.
     return float(beta.ppf(confidence, 2, fatal_losses))
 
 
 def ask_from(scores: Sequence[float]) -> float:
-    """The score from which on every candidate is asked about. `scores` are those of the matches that were drawn."""
+    """Returns the score from which on every candidate is asked about.
+
+    `scores` are those of the matches that were drawn.
+    """
     return sorted(scores)[1] if len(scores) > 1 else math.inf
 
 
@@ -173,7 +182,7 @@ class PairClassifier:
 
     @classmethod
     def fitted(cls, inputs: Sequence[Sequence[float]], answers: Sequence[bool]) -> PairClassifier | None:
-        """None unless there is both a yes and a no to learn from."""
+        """Fits a classifier, or returns None unless there is both a yes and a no to learn from."""
         if len(set(answers)) < 2:
             return None
         from sklearn.linear_model import LogisticRegression  # it takes a second to load

@@ -62,7 +62,7 @@ def nearest(
 
 
 def _with_rows(workspace: Workspace, hits: DataFrame, left: Side, right: Side, k: int) -> DataFrame:
-    """Equal right rows take a rank each.
+    """Puts the two tables' rows in place of the hits' items. Equal right rows take a rank each.
 
     The rows and the ranks are stored apart, and joined when they are read. Each row would otherwise be stored `k`
     times, with its vector, though few readers want that column.

@@ -89,7 +89,7 @@ class Side:
 
 
 def read_sides(workspace: Workspace, tables: Sequence[Compared], k: int, slots: int) -> tuple[Side, Side]:
-    """The left side and the right. One table is both, and its items are then not paired with themselves."""
+    """Returns the left side and the right. One table is both, and its items are then not paired with themselves."""
     sides = [Side(workspace, compared) for compared in tables]
     left, right = sides[0], sides[-1]
     if len(widths := left.widths | right.widths) > 1:
@@ -127,7 +127,7 @@ def _with_items(compared: Compared) -> DataFrame:
 
 
 def _hash_of(rows: DataFrame, name: str) -> Column:
-    """Spark's own hash refuses a map, passes over a null, and may follow a collation."""
+    """Hashes a column of any type. Spark's own hash refuses a map, passes over a null, and may follow a collation."""
     is_nested = "<" in rows.select(name).schema[0].dataType.simpleString()
     text = inputs.to_json([F.col(name)]) if is_nested else F.col(name).cast("string")
     return F.xxhash64(text.cast("binary"))
@@ -144,5 +144,5 @@ def _has_no_null(columns: Sequence[Column]) -> Column:
 
 
 def _struct(columns: Sequence[Column]) -> Column:
-    """With one more field, since Parquet has no empty struct."""
+    """Returns a struct of the columns and one more field, since Parquet has no empty struct."""
     return F.struct(*(column.alias(f"f{at}") for at, column in enumerate([*columns, F.lit(0)])))

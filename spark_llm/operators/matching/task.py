@@ -61,7 +61,7 @@ class Matching(Task):
 
     @abstractmethod
     def matched(self, runner: Runner, df: DataFrame, pairing: Pairing, judge: Judge) -> tuple[DataFrame, Sequence[str]]:
-        """From the model's matches, the `rows` and the `names` of a Result."""
+        """Returns the `rows` and the `names` of a Result, from the model's matches."""
 
     @abstractmethod
     def shown(self, result: Result) -> DataFrame: ...
@@ -96,17 +96,17 @@ class Matching(Task):
                 raise ConfigError(f"The question names no column of the {side} row. Write it like {_EXAMPLE}.")
 
     def names(self, side: str) -> list[str]:
-        """The question's fields of one side."""
+        """Returns the question's fields of one side."""
         return [field for field in Template.parse(self.template).fields if field.partition(".")[0] == side]
 
     def fields(self, df: DataFrame, side: str) -> list[Column]:
-        """The side alone stands for the whole row."""
+        """Returns the columns that the question reads of one side. The side alone stands for the whole row."""
         whole = F.struct(*(inputs.named(name) for name in df.columns if not name.startswith("_spark_llm")))
         paths = [name.partition(".")[2] for name in self.names(side)]
         return [inputs.column_of(df, path, f"The question ({side})") if path else whole for path in paths]
 
     def rows(self, df: DataFrame) -> DataFrame:
-        """Some pairs as the question reads them, for checks and for a look at the prompts."""
+        """Returns some pairs as the question reads them, for checks and for a look at the prompts."""
         tables = self.tables(df)
         left, right = (
             table.df.select(*table.fields).toDF(*self.names(side))
@@ -133,7 +133,7 @@ class Matching(Task):
             fields.append(side + dot + (path and by_side[side].field(path)))
 
         def column(given: str) -> Any:
-            """Between two tables, `a=b` is the left one's `a` with the right one's `b`."""
+            """Respells a column. Between two tables, `a=b` is the left one's `a` with the right one's `b`."""
             if len(tables) == 1:
                 return tables[0].column(given)
             own, _, other = given.partition("=")

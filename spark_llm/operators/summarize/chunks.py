@@ -31,7 +31,7 @@ _MOMENT = "yyyy-MM-dd HH:mm:ss.SSSSSS[XXX]"
 
 
 def texts(df: DataFrame, recipe: Recipe, by: Sequence[Column], order_by: Sequence[Column]) -> DataFrame:
-    """Each row's `keys`, `order`, `text` or `error`, and `hash`."""
+    """Returns each row's `keys`, `order`, `text` or `error`, and `hash`."""
     template, null_as = recipe.template, recipe.options.get("null_as")
     assert template
 
@@ -62,7 +62,7 @@ def _struct(columns: Sequence[Column]) -> Column:
 
 
 def _rendered(template: Template, request: str, null_as: str | None) -> tuple[str | None, str | None, str | None]:
-    """The row's text, or the kind and the message of its error."""
+    """Returns the row's text, or the kind and the message of its error."""
     try:
         if not (values := inputs.decode(request)) or (given := filled(values, template.fields, null_as)) is None:
             return None, None, None
@@ -78,7 +78,10 @@ def segment_bytes(budget: int) -> int:
 
 
 def segments(texts: DataFrame, budget: int) -> DataFrame:
-    """From `group`, `order` and `text`, gives `group`, `segment` and `texts`. Ties in the order go by the text."""
+    """Cuts each group's texts into segments, with the columns `group`, `segment` and `texts`.
+
+    Ties in the order go by the text.
+    """
     before = "partition by group order by order, text rows between unbounded preceding and 1 preceding"
     start = f"coalesce(sum(octet_length(text) + 2) over ({before}), 0) as start"
     placed = texts.selectExpr("group", "text", start)

@@ -40,7 +40,7 @@ class SummaryRecipe(TextRecipe):
     splits_on_refusal = True
 
     def with_wording(self: Summary, wording: str) -> Summary:
-        """Each example then ends as a real chunk does."""
+        """Returns the recipe with each example ending as a real chunk does."""
         around = Wording(after=_as_sent(wording))
         return replace(self, shots=tuple((around.round(text), answer) for text, answer in self.shots))
 
@@ -56,7 +56,10 @@ class PartRecipe(SummaryRecipe):
         return _PartAnswerer(self, transport)
 
     def room(self, answers_in_a_chunk: int) -> int:
-        """Several answers must fit a chunk, so that each level of the tree is smaller than the last."""
+        """Returns the tokens that a partial answer may have.
+
+        Several answers must fit a chunk, so that each level of the tree is smaller than the last.
+        """
         if self.thinks or self.thinking.is_forced:  # its reasoning takes most of the room, and is not passed on
             return self.most_tokens
         return min(self.most_tokens, self.chunk_tokens // answers_in_a_chunk - 2)
@@ -74,7 +77,10 @@ class FinalRecipe(SummaryRecipe):
 
 class _SummaryAnswerer(TextAnswerer):
     async def ask(self, row: Row, most_tokens: int, *, reusable: bool = True) -> Answer:
-        """A chunk's size allows for the examples as they were given. Allowing for our wording would change its key."""
+        """Asks about a chunk, and if it does not fit, again with the examples bare.
+
+        A chunk's size allows for the examples as they were given. Allowing for our wording would change its key.
+        """
         row = replace(row, texts=[_as_sent(text) for text in row.texts])
         try:
             attempts = [answer := await super().ask(row, most_tokens, reusable=reusable)]
@@ -120,7 +126,7 @@ class _PartAnswerer(_SummaryAnswerer):
         return _joined(await asyncio.gather(*map(self.ask_to_fit, rows)))
 
     async def _ask_at_most_twice(self, row: Row) -> Answer:
-        """A chunk whose answer is cut or empty is asked about once more, in halves and for a shorter answer."""
+        """Asks about a chunk, and if its answer is cut or empty, once more in halves and for a shorter one."""
         recipe = self._part
         first = await self.ask(row, recipe.room(3))
         if not _is_cut_or_empty(first):
@@ -149,7 +155,7 @@ class _FinalAnswerer(_SummaryAnswerer):
         self._parts = _PartAnswerer(recipe.of_parts, transport) if recipe.of_parts else None
 
     async def ask_to_fit(self, row: Row) -> Answer:
-        """A text that does not fit is answered in halves, and those answers take its place."""
+        """Answers a text, and if it does not fit, answers its halves and then their answers."""
         (of_text, of_answers), earlier = self._endings, list[Answer]()
         for _ in range(_MOST_SPLITS):
             text = row.texts[0].removesuffix(of_answers if row.texts[0].endswith(of_answers) else of_text)
@@ -166,7 +172,7 @@ class _FinalAnswerer(_SummaryAnswerer):
 
 
 def _joined(answers: Sequence[Answer]) -> Answer:
-    """One that failed, or else all of them as one text. It has the tokens of all."""
+    """Returns one that failed, or else all of them as one text. It has the tokens of all."""
     answer = next((one for one in answers if one.error_kind), answers[0])
     if not answer.error_kind:
         answer.value = answer.text = packing.SEPARATOR.join(one.value for one in answers)

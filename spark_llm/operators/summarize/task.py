@@ -74,7 +74,7 @@ class Summarize(Task):
                 raise ConfigError(f"{name} cannot be a Column here, since a request holds many rows.")
 
     def recipes(self, df: DataFrame, defaults: Defaults) -> dict[str, Recipe]:
-        """The recipe of a row's text. Those of the requests follow from it."""
+        """Returns the recipe of a row's text. Those of the requests follow from it."""
         refuse_fields_in("instruction", self.instruction, df.columns)
         _listed(df, self.order_by, "order_by")
         check_new_column(self.output, df.select(*_listed(df, self.by, "by")).columns)
@@ -119,7 +119,7 @@ class Summarize(Task):
         return Preview(headline, [f"{text}\n\n{self.instruction}" for text in shown])
 
     def respelt(self, tables: Sequence[ColumnNames]) -> Task:
-        """Rows also keep the input's order within a group."""
+        """Respells the columns, and has rows keep the input's order within a group."""
         task, (table,) = super().respelt(tables), tables
         assert isinstance(task, Summarize)
         by, order_by = ([table.column(str(name)) for name in _as_list(given)] for given in (self.by, self.order_by))
@@ -199,7 +199,7 @@ class _Tree:
             self.texts = self.without(self.refused, self.texts)
 
     def without(self, failures: DataFrame, texts: DataFrame) -> DataFrame:
-        """A group that lacks a part gets no answer, so nothing more is paid for it."""
+        """Leaves out the groups that lack a part, so that nothing more is paid for them."""
         return texts.join(failures.hint("merge"), "group", "left_anti")
 
     def level(self, texts: DataFrame, below: _Level | None) -> _Level:
@@ -230,7 +230,7 @@ class _Tree:
         return _Level(wholes, parts, for_parts, count, split, sizes, failures)
 
     def for_parts(self, wording: str) -> PartRecipe:
-        """The user's limit and shape are those of the final answer alone."""
+        """Returns the recipe for partial answers. The user's limit and shape are those of the final answer alone."""
         options = {name: value for name, value in self.final.options.items() if name not in ("choices", "max_tokens")}
         # An answer in JSON, or a label, is no example of a partial answer.
         shots = () if self.final.schema or "choices" in self.final.options else self._shots
@@ -245,13 +245,13 @@ class _Tree:
         ).with_wording(wording)
 
     def answered(self, prompts: DataFrame, recipe: Recipe) -> DataFrame:
-        """Each chunk's `group`, `order` and `answer`."""
+        """Returns each chunk's `group`, `order` and `answer`."""
         answered = self._runner.ask(Stage(prompts, recipe, "answer"))
         self._counts["rows"] += answered.rows
         return answered.frame.select("group", "order", "answer")
 
     def finish(self, answers: DataFrame, failures: DataFrame, parts: Sequence[DataFrame]) -> Result:
-        """`parts` has the answers for each level's chunks."""
+        """Returns the call's result. `parts` has the answers for each level's chunks."""
         failed = self._runner.failure(self.final, F.min("error"), F.col("group"))
         failures = failures.groupBy("group").agg(failed.alias("answer"))
         answers = answers.select("group", "answer").unionByName(failures)
@@ -272,13 +272,16 @@ class _Tree:
         return self._runner.finish(done, self._names, new, self.seen, self._tally)
 
     def _tally(self, outcomes: Sequence[Outcome]) -> Tally:
-        """A request counts as a row, and so does a row that failed before it became one."""
+        """Counts a request as a row, and also a row that failed before it became one."""
         counts = outcomes[0].counts.copy()
         del counts["rows"], counts["skipped"]
         return Tally(counts | self._counts, self._refused_rows)
 
     def _chunk_tokens(self) -> int:
-        """A change here cuts other chunks, and so has every stored summary paid for again."""
+        """Returns the most tokens of text in one chunk.
+
+        A change here cuts other chunks, and so has every stored summary paid for again.
+        """
         bare = replace(self.final, shots=bare_shots(self.final))
         measure = partial(_measure, self._runner.deployment.connector, bare, OF_ANSWERS + self._task.instruction)
         context, fixed = jobs.run_tasks(self._workspace.spark, measure, 1, "measure the instruction")[0]
@@ -309,7 +312,7 @@ def _with_stuck_groups(sizes: DataFrame, below: _Level | None) -> DataFrame:
 
 
 def _measure(connector: Connector, recipe: Recipe, wording: str) -> tuple[int | None, int]:
-    """The context, and the tokens of a prompt without any text: 0 if even that is too long."""
+    """Returns the context, and the tokens of a prompt without any text: 0 if even that is too long."""
 
     async def ask() -> tuple[int | None, int]:
         async with connector.open() as transport:

@@ -128,7 +128,10 @@ class AnswerStore:
         self._lock = threading.Lock()
 
     def receive(self, message: Message) -> StoreReply:
-        """The reply is empty if the disk is full, which costs only the second evaluation."""
+        """Recalls or records answers.
+
+        The reply is empty if the disk is full, which costs only the second evaluation.
+        """
         assert isinstance(message, Recall | Record)
         with self._lock, suppress(sqlite3.Error):
             query = self.queries[message.scope] = self.queries.get(message.scope) or QueryAnswers()

@@ -188,7 +188,7 @@ _Uncalled.__name__ = "LLMFunction, which must first be called on its columns, as
 
 
 def _series(values: list[Any]) -> pd.Series[Any]:
-    """Objects, so that pandas neither rounds an integer beside a null nor makes a table of lists."""
+    """Returns objects, so that pandas neither rounds an integer beside a null nor makes a table of lists."""
     array = np.empty(len(values), object)
     for index, value in enumerate(values):
         array[index] = value

@@ -38,7 +38,10 @@ IS_SKIPPED = "(coalesce(error_kind, value, text) is null and vector is null)"
 
 
 def sample_errors(extras: str) -> str:
-    """In SQL, an array with the kind of each sample's error, or a null. Null for a record that has no samples."""
+    """Returns SQL for an array with the kind of each sample's error, or a null.
+
+    Null for a record that has no samples.
+    """
     return f"from_json({extras}, 'samples array<struct<error: struct<kind: string>>>').samples.error.kind"
 
 
@@ -116,7 +119,7 @@ def details(recipe: Recipe, open_calls: Collection[str]) -> Column:
 
 
 def empty_details(recipe: Recipe) -> Column:
-    """For an answer that no request gave, to be filled in with `withField`."""
+    """Returns the `details` of an answer that no request gave, to be filled in with `withField`."""
     kind = spark_type(Shape("struct", {**_details_shape(recipe).fields, "origin": _ORIGIN}))
     return F.from_json(F.lit('{"reused": false, "truncated": false}'), kind)  # type: ignore[arg-type]
 

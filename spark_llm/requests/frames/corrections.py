@@ -20,7 +20,10 @@ def usable(records: DataFrame, recipe: Recipe) -> DataFrame:
 
 
 def corrected(records: DataFrame, recipe: Recipe) -> DataFrame:
-    """With the corrected `value` and probabilities. `text` stays the model's own label."""
+    """Applies the recipe's correction to each record's `value` and probabilities.
+
+    `text` stays the model's own label.
+    """
     return _mapped(records, recipe, _corrected)
 
 

@@ -38,12 +38,15 @@ _ROOM_FOR_COMMAS = 4096
 
 
 def named(name: str) -> Column:
-    """The column of exactly this name, dots and all."""
+    """Returns the column of exactly this name, dots and all."""
     return functions.col(f"`{name.replace('`', '``')}`")
 
 
 def column_of(df: DataFrame, column: object, reader: str) -> Column:
-    """A column whose whole name matches comes before a nested field, or a column of an alias."""
+    """Returns the column that an argument names.
+
+    A column whose whole name matches comes before a nested field, or a column of an alias.
+    """
     if not isinstance(column, str):
         return as_column(column)
     if column in df.columns:
@@ -100,7 +103,10 @@ def encode(fields: Sequence[Column], options: Sequence[Column] = ()) -> Column:
 
 
 def request(recipe: Recipe, fields: Sequence[Column], options: Sequence[Column]) -> Column:
-    """A row's values, or why it is refused. That is found first, since JSON of a huge value would end the JVM."""
+    """Returns a row's values, or why it is refused.
+
+    That is found first, since JSON of a huge value would end the JVM.
+    """
     first_image = len(options) - recipe.image_columns
     texts = [(functions.typeof(one), one.cast("string")) for one in (*fields, *options[:first_image])]
     # A conversation may hold images, so here a nested value has only to keep within the limit of a line.
@@ -130,7 +136,7 @@ def _refusal(reason: str) -> str:
 
 
 def _total(sizes: Sequence[Column]) -> Column:
-    """As a tree, since Spark's analysis recurses along a chain."""
+    """Adds the sizes up as a tree, since Spark's analysis recurses along a chain."""
     half = len(sizes) // 2
     return _total(sizes[:half]) + _total(sizes[half:]) if half else functions.coalesce(*sizes, functions.lit(0))
 
@@ -141,7 +147,10 @@ def _image_bytes(images: Column) -> Column:
 
 
 def _is_garbled(kind: Column, text: Column) -> Column:
-    """Encoding goes through Java's strings, which replace what is not UTF-8. Nested binary is sent as base64."""
+    """Returns whether a text is not valid UTF-8.
+
+    Encoding goes through Java's strings, which replace what is not UTF-8. Nested binary is sent as base64.
+    """
     is_text = (kind == "binary") | (kind.contains("string") & ~kind.contains(":binary") & ~kind.contains("binary>"))
     return functions.when(is_text, functions.encode(text, "UTF-8") != text.cast("binary"))
 
@@ -151,7 +160,7 @@ def condition(where: Column | str) -> Column:
 
 
 def _hint(column: Column) -> Column:
-    """What JSON cannot say of a value. For most types Spark folds this to null when it plans the query.
+    """Returns what JSON cannot say of a value. For most types Spark folds this to null when it plans the query.
 
     Binary is wanted as text, not as base64. No pattern leaves out a timestamp's zero fraction, so a value that
     holds timestamps comes a second time with them blanked, which tells them from text that looks like one.
@@ -243,7 +252,7 @@ def _is_null(value: Any) -> bool:
 
 
 def plain(value: Any) -> Any:
-    """A value from pandas, as `decode` would give it."""
+    """Converts a value from pandas into what `decode` would give."""
     if isinstance(value, str):
         return value
     if _is_null(value):
@@ -266,7 +275,7 @@ def plain(value: Any) -> Any:
 
 
 def size_of(row: Sequence[Any]) -> int:
-    """Without recursion, since one row that is nested too deeply must not fail the task."""
+    """Returns a row's size, without recursion, since a row that is nested too deeply must not fail the task."""
     if len(row) == 1 and isinstance(row[0], str):
         return 100 + len(row[0])
     size = 0

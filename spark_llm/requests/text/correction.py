@@ -22,14 +22,19 @@ class Correction:
     """For two labels, the probability from which on the second wins."""
 
     def contenders(self, bounds: Sequence[float]) -> list[int]:
-        """The labels that must be told from those that begin alike, given upper bounds of their log-probabilities."""
+        """Returns the labels that must be told from those that begin alike, given upper bounds of their
+        log-probabilities.
+        """
         if self.biases is None or self.threshold is not None:
             return list(range(len(bounds)))
         scores = self._scores(bounds)
         return [scores.index(max(scores))]
 
     def can_use(self, extras: Mapping[str, Any]) -> bool:
-        """Labels that a search did not tell apart have equal shares of their sum, and any of them may have it all."""
+        """Returns whether a stored answer says enough for this correction.
+
+        Labels that a search did not tell apart have equal shares of their sum, and any of them may have it all.
+        """
         if not (shares := extras.get("probabilities")):
             return False
         if (sizes := extras.get("group_sizes")) is None:  # formats 1 and 2 do not say
@@ -41,7 +46,7 @@ class Correction:
         return all(sizes[label] == 1 for label in self.contenders(bounds))
 
     def applied(self, probabilities: Mapping[str, float]) -> tuple[str, dict[str, float]]:
-        """The label that wins, and the corrected probabilities."""
+        """Returns the label that wins, and the corrected probabilities."""
         scores = self._scores([_log(share) for share in probabilities.values()])
         top, labels = max(scores), list(probabilities)
         total = sum(weights := [math.exp(score - top) for score in scores])

@@ -35,14 +35,17 @@ class Wording:
 
 
 def in_key(answer: Any) -> str:
-    """An example's answer in a checkpoint's keys. A change here has every call with examples paid for again."""
+    """Returns an example's answer in a checkpoint's keys. A change here has every call with examples paid for again."""
     if hasattr(answer, "model_dump_json"):
         return str(answer.model_dump_json(by_alias=True))
     return answer if isinstance(answer, str) else json.dumps(answer, ensure_ascii=False, default=str)
 
 
 def _prompt_of(given: str | Mapping[str, Any], template: Template | None) -> str:
-    """A dict fills the template's fields. A string fills its only field, or else is the whole prompt."""
+    """Returns an example's input as a prompt.
+
+    A dict fills the template's fields. A string fills its only field, or else is the whole prompt.
+    """
     if isinstance(given, str):
         return template.render([given]) if template and len(template.fields) == 1 else given
     if template is None:
@@ -76,7 +79,7 @@ def label_of(answer: Any, labels: Sequence[str], number: int) -> str:
 
 
 def json_of(answer: Any, schema: OutputSchema, number: int) -> str:
-    """With the schema's order of fields, and the usual spaces."""
+    """Returns an example's answer as JSON, with the schema's order of fields and the usual spaces."""
     try:
         value = _in_order(lenient_json.coerced(_plain(answer, schema), schema.constraint), schema.constraint)
         text = json.dumps(value, ensure_ascii=False) if isinstance(value, str) else as_text(value)
@@ -97,7 +100,10 @@ def _plain(answer: Any, schema: OutputSchema) -> Any:
 
 
 def _in_order(value: Any, node: Any) -> Any:
-    """A field that is left out, and that the grammar demands, becomes null."""
+    """Puts a value's fields in the schema's order.
+
+    A field that is left out, and that the grammar demands, becomes null.
+    """
     if not isinstance(node, dict):
         return value
     if value is None:

@@ -162,7 +162,9 @@ class TextAnswerer(Answerer):
         return await self.count_tokens(self._prompt(row, texts))
 
     async def unless_too_long(self, attempt: Awaitable[Answer], *, can_split: bool) -> Answer | None:
-        """None for a text that must be split after all, since tokens cannot always be counted ahead."""
+        """Returns the attempt's answer, or None if the text must be split after all, since tokens cannot always be
+        counted.
+        """
         try:
             return await attempt
         except Refused as refusal:
@@ -197,7 +199,7 @@ class TextAnswerer(Answerer):
                 row.texts = await truncation.fit(row.texts, context - room, partial(self._count, row))
 
     async def ask(self, row: Row, most_tokens: int, *, reusable: bool = True) -> Answer:
-        """`most_tokens` bounds the answer where the user has set no limit."""
+        """Sends one row, and returns its answer. `most_tokens` bounds the answer where the user has set no limit."""
         prompt = self._prompt(row)
         model = row.options.get("adapter") or self.options.get("adapter") or self.info.model
         if self._scorer:
@@ -272,7 +274,10 @@ class TextAnswerer(Answerer):
     async def _post_with_richer_schema(
         self, body: dict[str, Any], reusable: bool, may_share: bool
     ) -> tuple[Completion, bool]:
-        """A server does not say what its grammar can do. One that refuses the richer schema gets the plain one."""
+        """Posts a request, with the richer schema if the server takes that.
+
+        A server does not say what its grammar can do. One that refuses the richer schema gets the plain one.
+        """
         route = CHAT if self._chat else COMPLETIONS
         is_ours = "response_format" in body and "response_format" not in (self.options.get("extra_body") or {})
         if not (is_ours and self._richer_schema):
@@ -359,7 +364,7 @@ class TextAnswerer(Answerer):
         return thought, text
 
     async def _always_emits_reasoning(self) -> bool:
-        """Whether the reply to a greeting, which gives no cause to speak of the tag, also holds reasoning."""
+        """Returns whether the reply to a greeting, which gives no cause to speak of the tag, also holds reasoning."""
         async with self._probing:
             if self._is_seen_to_think is None:
                 body = {"model": self.options.get("adapter") or self.info.model, **self._body, **self._template_fields}
@@ -371,7 +376,10 @@ class TextAnswerer(Answerer):
         return self._is_seen_to_think
 
     def _may_share(self, row: Row) -> bool:
-        """Only the chat route parts reasoning from an answer, and knows where a schema starts to hold after it."""
+        """Returns whether the row may share a request with others.
+
+        Only the chat route parts reasoning from an answer, and knows where a schema starts to hold after it.
+        """
         return self._is_plain and not (self._may_think or row.messages or row.images)
 
     def _trivial_row(self) -> Row:

@@ -44,7 +44,7 @@ class LabelSearch:
                 self._bounds[index] += ends if label == stem else logprobs[label[len(stem)]]
 
     def next_stem(self) -> Tokens | None:
-        """None once the winner is known, both without the correction and with it."""
+        """Returns the next stem to ask about, or None once the winner is known, with the correction and without."""
         if (stem := self._stem_of_leader()) is not None or self._correction is None:
             return stem
         contenders = (self._tree.labels[label] for label in self._correction.contenders(self._bounds))
@@ -54,7 +54,7 @@ class LabelSearch:
         return [label[:end] for end in range(len(label) + 1) if label[:end] in self._tree.next_tokens]
 
     def _unknown_forks(self, label: Tokens) -> list[Tokens]:
-        """The steps that are still needed to tell this label from all others."""
+        """Returns the steps that are still needed to tell this label from all others."""
         tree, unknown = self._tree, (stem for stem in self._stems(label) if stem not in self._steps)
         return [stem for stem in unknown if len(tree.next_tokens[stem]) > 1 or stem in tree.labels]
 
@@ -70,14 +70,14 @@ class LabelSearch:
         return unknown[0] if unknown and not is_confirmed and len(self._steps) < _MOST_STEPS_TO_CONFIRM else None
 
     def probabilities(self) -> list[float]:
-        """Labels that no step has told apart share their bound evenly."""
+        """Returns each label's probability. Labels that no step has told apart share their bound evenly."""
         top = max(self._bounds)
         weights = [math.exp(bound - top) / size for bound, size in zip(self._bounds, self.group_sizes(), strict=True)]
         total = sum(weights)
         return [weight / total for weight in weights]
 
     def group_sizes(self) -> list[int]:
-        """For each label, how many have not been told from it, itself included."""
+        """Returns for each label how many have not been told from it, itself included."""
         groups = [self._known_part(label) for label in self._tree.labels]
         sizes = Counter(groups)
         return [sizes[group] for group in groups]

@@ -50,7 +50,10 @@ class LabelScorer:
         self._tokenizing = asyncio.Lock()
 
     async def score(self, prompt: dict[str, Any], model: str, *, has_media: bool, may_share: bool) -> Answer:
-        """`prompt` holds the fields of a request that make up its prompt. Tokens are counted over all the steps."""
+        """Returns the likeliest label, with the probabilities of all.
+
+        `prompt` holds the fields of a request that make up its prompt. Tokens are counted over all the steps.
+        """
         # A word that follows plain text begins with a space; one that opens a chat turn does not.
         lead = None if has_media else " " if "prompt" in prompt and not prompt["prompt"][-1:].isspace() else ""
         tree = self._trees.get(lead) or await self._tree(lead)
@@ -106,7 +109,10 @@ class LabelScorer:
         return {token: found.get(token, below_all) - scale for token in wanted}
 
     async def _prompt(self, row: _Row, stem: Tokens) -> dict[str, Any]:
-        """The row's prompt and then the stem. All of a row's steps share the prompt's place in the prefix cache."""
+        """Returns the row's prompt and then the stem.
+
+        All of a row's steps share the prompt's place in the prefix cache.
+        """
         if not stem and (row.has_media or versions.has(self._version, "return_token_ids")):
             return row.prompt
         if row.has_media:  # token ids cannot hold an image
@@ -127,7 +133,10 @@ class LabelScorer:
         return self._trees[lead]
 
     async def _label_tokens(self, label: str, lead: str | None) -> Tokens:
-        """Without a `lead`, they are read from a chat in which the assistant begins with the label."""
+        """Returns a label's tokens.
+
+        Without a `lead`, they are read from a chat in which the assistant begins with the label.
+        """
         if lead is None:
             turn = {"role": "user", "content": [{"type": "text", "text": "Hi"}]}
             said = {"role": "assistant", "content": [{"type": "text", "text": label}]}

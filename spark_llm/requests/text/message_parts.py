@@ -51,7 +51,7 @@ _decode = msgspec.json.Decoder(list[Union[_PARTS]]).decode  # type: ignore[valid
 
 
 def restored_parts(content: Any) -> Any:
-    """The list of parts, if the content is exactly the JSON of one. Anything else is somebody's text."""
+    """Returns the list of parts, if the content is exactly the JSON of one. Anything else is somebody's text."""
     if not (isinstance(content, str) and content.startswith("[") and '"type"' in content):
         return content
     try:

@@ -36,7 +36,9 @@ async def pack(
 
 
 def overlap(text: str, characters: int) -> str:
-    """The end of a chunk that the next one repeats: at most this long, and from a natural boundary if it has one."""
+    """Returns the end of a chunk that the next one repeats: at most this long, and from a natural boundary if it has
+    one.
+    """
     end = text[len(text) - min(characters, len(text) // 2) :]
     for boundary in _BOUNDARIES:
         if (found := boundary.search(end)) and found.end() <= len(end) // 2:
@@ -45,7 +47,7 @@ def overlap(text: str, characters: int) -> str:
 
 
 def halves(text: str) -> list[str]:
-    """At a natural boundary near the middle. A single character stays whole."""
+    """Cuts a text at a natural boundary near its middle. A single character stays whole."""
     if len(text) < 2:
         return [text]
     pieces = _split(text)
@@ -55,7 +57,7 @@ def halves(text: str) -> list[str]:
 
 
 def _split(text: str) -> list[str]:
-    """At the most natural kind of boundary that it has."""
+    """Cuts a text at the most natural kind of boundary that it has."""
     for boundary in _BOUNDARIES:
         if ends := [found.end() for found in boundary.finditer(text) if found.end() < len(text)]:
             return [text[start:end] for start, end in itertools.pairwise([0, *ends, len(text)])]
@@ -64,7 +66,10 @@ def _split(text: str) -> list[str]:
 
 
 def _runs(texts: list[str], gap: int, size: int) -> list[list[str]]:
-    """Two or more, each of about `size` characters. A text joins the run that its middle falls into."""
+    """Divides the texts into two or more runs, each of about `size` characters.
+
+    A text joins the run that its middle falls into.
+    """
     runs: dict[int, list[str]] = {}
     at = 0
     for text in texts:

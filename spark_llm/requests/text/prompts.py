@@ -46,7 +46,7 @@ class Row:
 
 
 def read_row(recipe: Recipe, values: list[Any]) -> Row | None:
-    """None for a row that is skipped: it gets a null answer and no request."""
+    """Reads a row's values. Returns None for a row that is skipped, which gets a null answer and no request."""
     if not values:
         return None
     count, domains = len(recipe.fields), recipe.options.get("allowed_media_domains") or ()
@@ -76,7 +76,7 @@ def read_row(recipe: Recipe, values: list[Any]) -> Row | None:
 
 
 def prompt_size(recipe: Recipe, row: Row, texts: list[str]) -> int:
-    """The characters of text in the row's prompt, found without rendering it."""
+    """Returns the characters of text in the row's prompt, found without rendering it."""
     system = row.options.get("system", recipe.options.get("system")) or ""
     if row.messages is not None:
         own = sum(map(len, texts)) + sum(len(str(turn)) for turn in row.messages if not _texts_of(turn))
@@ -86,7 +86,10 @@ def prompt_size(recipe: Recipe, row: Row, texts: list[str]) -> int:
 
 
 def prompt_fields(recipe: Recipe, row: Row, texts: list[str], chat: bool, markers: Markers) -> dict[str, Any]:
-    """The markup of the template and of a fixed system prompt is the program's own. That of a value is escaped."""
+    """Returns the fields of a request that hold the row's prompt.
+
+    The markup of the template and of a fixed system prompt is the program's own. That of a value is escaped.
+    """
     system = markers.escape(row.options["system"]) if "system" in row.options else recipe.options.get("system")
     examples = recipe.shots if row.shots is None else row.shots
     if row.messages is None:
@@ -115,7 +118,7 @@ def prompt_fields(recipe: Recipe, row: Row, texts: list[str], chat: bool, marker
 
 
 def as_transcript(messages: Sequence[dict[str, Any]]) -> str:
-    """A chat for a person to read. A lone message of the user's is just its text."""
+    """Returns a chat for a person to read. A lone message of the user's is just its text."""
 
     def said(content: Any) -> str:
         if not isinstance(content, list):
@@ -143,7 +146,7 @@ def _from_sharegpt(entry: dict[str, Any]) -> dict[str, Any]:
 
 
 def _texts_of(message: dict[str, Any]) -> list[str]:
-    """What truncation may shorten. A system message holds instructions, which stay whole."""
+    """Returns what truncation may shorten. A system message holds instructions, which stay whole."""
     content = None if message["role"] == "system" else message.get("content")
     if isinstance(content, list):
         return [part["text"] for part in content if _is_text_part(part)]
@@ -182,7 +185,7 @@ def _message(entry: Any, domains: Sequence[str]) -> dict[str, Any]:
 
 
 def _without_nulls(value: Any) -> Any:
-    """An array of structs gives every element every field."""
+    """Leaves out the fields that are null. An array of structs gives every element every field."""
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     return [_without_nulls(item) for item in value] if isinstance(value, list) else value

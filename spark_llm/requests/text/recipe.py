@@ -90,7 +90,10 @@ class TextRecipe(Recipe):
 
     @property
     def temperature(self) -> float:
-        """Greedy decoding sends a thinking model round in circles, so it gets its makers' advice."""
+        """The temperature that is sent.
+
+        Greedy decoding sends a thinking model round in circles, so it gets its makers' advice.
+        """
         if (given := self.options.get("temperature")) is not None:
             return cast(float, given)
         if self.server and "temperature" in self.server.refused_fields:

@@ -41,9 +41,10 @@ def places_to_draw(known: Sequence[Sample], count: int, *, redraws: bool) -> lis
 
 
 def together(samples: Sequence[Sample], count: int, schema: OutputSchema | None, *, needs_all: bool) -> Answer:
-    """A sample that failed is a null in its place. The row fails if all did, or with `needs_all` if any did.
+    """Returns one Answer for a row's samples.
 
-    A checkpoint may have brought more than the `count` that were asked for, and those are kept.
+    A sample that failed is a null in its place. The row fails if all did, or with `needs_all` if any did. A checkpoint
+    may have brought more than the `count` that were asked for, and those are kept.
     """
     is_cut = any(sample["finish_reason"] == "length" for sample in samples[:count])
     answer = Answer(values(samples, schema), finish_reason="length" if is_cut else "stop", extras={"samples": samples})

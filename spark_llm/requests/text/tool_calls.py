@@ -20,7 +20,7 @@ NEEDS_A_PARSER = (
 
 
 def _functions(options: Options) -> list[Mapping[str, Any]]:
-    """A tool may come with or without its envelope."""
+    """Returns the functions of the option `tools`. A tool may come with or without its envelope."""
     given = options.get("tools") or ()
     return [tool.get("function") or {key: value for key, value in tool.items() if key != "type"} for tool in given]
 
@@ -84,7 +84,10 @@ class CallChecker:
 
 
 def _rules(parameters: Any) -> Mapping[str, Any]:
-    """Servers take parameters that are not quite JSON Schema. Of those, only the required names are checked."""
+    """Returns the schema against which a call's arguments are checked.
+
+    Servers take parameters that are not quite JSON Schema. Of those, only the required names are checked.
+    """
     if not isinstance(parameters, dict):
         return {}
     if is_self_contained(parameters):

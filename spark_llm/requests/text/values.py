@@ -55,7 +55,7 @@ class ValueReader:
         raise self._cut_off("The answer was cut off", answer, users_limit)
 
     def _check_empty(self, answer: Answer, message: Message, users_limit: int | None) -> None:
-        """An empty text is an answer only if the model gave nothing else in its place."""
+        """Raises RowError for an empty text, if the model gave something else in its place."""
         if message.tool_calls:
             raise RowError("invalid_output", "The model called a tool, and gave no answer. Pass the tools as tools=.")
         if message.refusal:
@@ -104,7 +104,7 @@ def _ended_early(reason: str) -> RowError:
 
 
 def _reached(answer: Answer, limit: int | None) -> bool:
-    """Whether it was this limit that cut the answer, and not the context or the server."""
+    """Returns whether it was this limit that cut the answer, and not the context or the server."""
     return limit is not None and (answer.completion_tokens or limit) >= limit
 
 
@@ -117,7 +117,7 @@ def opens_with_tag(text: str) -> bool:
 
 
 def split_inline(text: str, is_open: bool) -> tuple[str | None, str]:
-    """Reasoning and answer, where the server has no parser to part them.
+    """Returns reasoning and answer, where the server has no parser to part them.
 
     `is_open` says that the chat template has opened the tag, so that only its end shows.
     """

@@ -86,7 +86,7 @@ class Backend(Protocol):
 
     @property
     def models(self) -> ServedModels | None:
-        """None where the driver cannot ask."""
+        """The models that are served, or None where the driver cannot ask."""
 
     def defaults(self, spark: SparkSession | None = None) -> Defaults:
         """Raises ConfigError if the servers cannot be used. `spark` is the DataFrame's session, if there is one."""
@@ -94,7 +94,7 @@ class Backend(Protocol):
     def deployment(self, spark: SparkSession) -> Deployment: ...
 
     def monitor(self, *, fresh: bool = False) -> Monitor:
-        """With `fresh`, it has heard from every server first."""
+        """Returns the monitor. With `fresh`, it has heard from every server first."""
 
 
 @dataclass
@@ -216,7 +216,10 @@ class EndpointBackend:
         return self._monitor or Monitor()
 
     def _describe(self, spark: SparkSession | None, again: bool) -> ServerInfo:
-        """With `again`, it notices that the server has been given another model since it was last asked."""
+        """Returns what the servers say of themselves.
+
+        With `again`, it notices that the server has been given another model since it was last asked.
+        """
         with _describing:  # two threads' first calls must end up with one link, and so with one quota
             connector = self.connector
             if connector.info is None or (again and not connector.serves_the_same()):

@@ -85,7 +85,10 @@ class ErrorRates:
             return ErrorRate()
 
     def of_unfinished_stages(self) -> list[ErrorRate]:
-        """A stage's last report may never come, as when a union or a coalesce has someone else's UDF in it too."""
+        """Returns the error rates of the stages that nobody has judged.
+
+        A stage's last report may never come, as when a union or a coalesce has someone else's UDF in it too.
+        """
         with self._lock:
             stages, self._stages = self._stages.values(), {}
         unjudged = [stage for stage in stages if not (stage.is_cut_short or stage.has_raised)]

@@ -74,7 +74,7 @@ class Fleet:
             )
 
     def read_profile(self) -> ModelProfile:
-        """From the model's files as they are now."""
+        """Reads the model's profile from its files as they are now."""
         (survey,) = jobs.run_tasks(self.spark, partial(tasks.survey, self.lease, patient=True), 1, "check")
         self._learn([survey])
         if survey.facts.model and not survey.facts.model.identity:
@@ -96,7 +96,7 @@ class Fleet:
 
 @atexit.register
 def _stop_at_exit() -> None:
-    """On Databricks and Connect the application outlives this process."""
+    """Stops all servers. On Databricks and Connect the application outlives this process."""
     for fleet in Fleet.running():
         with suppress(Exception):
             fleet.stop()

@@ -54,12 +54,12 @@ class Monitor:
             self.counts.merge(counts, already)
 
     def stats(self, counts: Mapping[str, int] | None = None) -> Stats:
-        """Of everything so far, unless `counts` are given."""
+        """Returns the statistics of everything so far, or of `counts`."""
         stats = Stats.from_counts(self.counts.total if counts is None else counts)
         return replace(stats, lost_servers=tuple(self._lost.values()), history=self.progress.history.samples())
 
     def log_totals(self) -> None:
-        """Unless they would only repeat the summary of the one call that was made."""
+        """Logs the totals, unless they would only repeat the summary of the one call that was made."""
         self.progress.update(now=True)
         if (stats := self.stats()).rows != self.rows_of_last_summary:
             logger.info("In all: %s", stats)
@@ -106,7 +106,7 @@ class Quota:
         """By task: when it last told of answers, and when the oldest of those requests was sent."""
 
     def grant(self, request: QuotaRequest) -> Grant:
-        """A task gets only what the others have given back."""
+        """Returns a task's share of the requests in flight. A task gets only what the others have given back."""
         with self._lock:
             now, interval = time.monotonic(), max(0.25, len(self._holders) / 200)
             _, asked_at = self._holders.pop(request.task, (0, now))

@@ -91,7 +91,10 @@ def preflight(
 
 
 def _with_commits(spark: SparkSession, lease: Lease) -> Lease:
-    """One executor asks the Hub, since the driver may have another network, token or cache."""
+    """Returns the lease with the commit of each repository.
+
+    One executor asks the Hub, since the driver may have another network, token or cache.
+    """
     if lease.spec.command is not None or lease.spec.commits:
         return lease
     pauses = repositories.pauses(lease.startup_timeout)
@@ -114,7 +117,7 @@ def _patience(cluster: ClusterSettings, lease: Lease) -> float:
 
 
 def _ask_for_an_executor(spark: SparkSession, cluster: ClusterSettings, lease: Lease) -> Layout:
-    """Under dynamic allocation only a waiting task makes one come."""
+    """Waits for a first executor. Under dynamic allocation only a waiting task makes one come."""
     logger.info("Waiting up to %.0f s for a first executor.", seconds := _patience(cluster, lease))
     with suppress(jobs.NoSlots):
         task = partial(tasks.identify, lease)

@@ -138,7 +138,7 @@ class Progress:
 
     @contextmanager
     def towards(self, total: int, call: str) -> Iterator[None]:
-        """A call whose size is known, so that it has a time left."""
+        """Shows the progress of a call whose size is known, with the time that is left."""
         with self._lock:
             meter = self._calls[call] = _Meter(total, self._counts.by_call.get(call, {}))
         is_done = False
@@ -154,7 +154,10 @@ class Progress:
                     meter.bar.close()
 
     def update(self, now: bool = False, *, is_lazy: bool = True) -> None:
-        """Without `is_lazy`, the rows since the last update are known to be those of a call over a whole table."""
+        """Reports what has changed, at most twice a second unless it is asked to do so `now`.
+
+        Without `is_lazy`, the rows since the last update are known to be those of a call over a whole table.
+        """
         if not (now or time.monotonic() - self._updated_at > 0.5):
             return
         with self._lock:

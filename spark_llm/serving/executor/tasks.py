@@ -71,9 +71,10 @@ def installed_versions() -> dict[str, str | None]:
 
 
 def _leader(lease: Lease, listens_on: tuple[str, int] | None = None) -> tuple[Executor | None, list[_Seat]]:
-    """In a barrier, one task speaks for each executor, and knows the GPUs of all the tasks there.
+    """Returns the executor if this task speaks for it, and else None.
 
-    Also gives those tasks' seats, with the executors of one host side by side.
+    In a barrier, one task speaks for each executor, and knows the GPUs of all the tasks there. Also gives those tasks'
+    seats, with the executors of one host side by side.
     """
     from pyspark import BarrierTaskContext, TaskContext
 
@@ -96,7 +97,7 @@ def _leader(lease: Lease, listens_on: tuple[str, int] | None = None) -> tuple[Ex
 
 
 def _listening_for_a_moment(lease: Lease) -> tuple[str, int] | None:
-    """A port that takes connections and reads nothing, so that a group's members can try their way to one another."""
+    """Opens a port that only takes connections, so that a group's members can try their way to each other."""
     if lease.spec.group_size > 1 and lease.link:
         with suppress(OSError):
             address = lease.link.own_address()
@@ -172,7 +173,7 @@ def commits(lease: Lease) -> tuple[dict[str, str] | None]:
 
 
 def visit(lease: Lease, question: Inquire) -> tuple[str, ServerStatus | None]:
-    """The executor's id, and its server's status if it has one."""
+    """Returns the executor's id, and its server's status if it has one."""
     executor = this_executor(lease)
     if question.stop:
         executor.write_note(f"stopped-{lease.id}")

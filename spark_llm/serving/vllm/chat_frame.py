@@ -57,7 +57,7 @@ class Frame:
         return [[*self.head, *one.ids, *self.tail] for one in encode(whole, add_special_tokens=False)]
 
     async def tokens(self, text: str, ask: Ask) -> list[int]:
-        """What the model would see."""
+        """Returns what the model would see."""
         (prompt,) = self.prompts([text])
         return list(
             prompt
@@ -78,7 +78,10 @@ class Frame:
 
 
 async def find_frame(chat: dict[str, Any], weights: str | None, ask: Ask) -> Frame | None:
-    """`chat` holds the messages ahead of the row's, and the template's arguments. None if no frame fits."""
+    """Finds what the chat template puts round a row's text.
+
+    `chat` holds the messages ahead of the row's, and the template's arguments. None if no frame fits.
+    """
 
     async def rendered(text: str) -> list[int]:
         messages = [*chat["messages"], {"role": "user", "content": text}]
@@ -98,7 +101,7 @@ async def find_frame(chat: dict[str, Any], weights: str | None, ask: Ask) -> Fra
 
 
 def _tokenizer_file(weights: str) -> str:
-    """In the model's folder or the hub's cache. The file may not be there."""
+    """Returns the path of tokenizer.json, in the model's folder or the hub's cache. The file may not be there."""
     from huggingface_hub import try_to_load_from_cache
 
     if os.path.isdir(weights):
@@ -107,7 +110,7 @@ def _tokenizer_file(weights: str) -> str:
 
 
 def special_tokens(weights: str) -> list[str]:
-    """Empty if the tokenizer's file is not on this host."""
+    """Returns the tokenizer's special tokens, or none if its file is not on this host."""
     with suppress(Exception), open(_tokenizer_file(weights), "rb") as file:
         added = msgspec.json.decode(file.read(), type=dict[str, msgspec.Raw])["added_tokens"]
         return [token["content"] for token in msgspec.json.decode(added) if token["special"]]
@@ -116,7 +119,7 @@ def special_tokens(weights: str) -> list[str]:
 
 @lru_cache(1)
 def load_tokenizer(weights: str) -> Any:
-    """None if its file is not on this host. A wrong one fails the probes."""
+    """Loads the model's tokenizer, or returns None if its file is not on this host. A wrong one fails the probes."""
     with suppress(Exception):
         from tokenizers import Tokenizer
 

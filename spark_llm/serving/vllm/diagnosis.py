@@ -63,7 +63,7 @@ class _Match:
 
 
 def diagnose(log: str | bytes | os.PathLike[str]) -> Diagnosis | None:
-    """Why a vLLM server failed, from its log (the text, or a Path). None for a healthy log."""
+    """Returns why a vLLM server failed, from its log (the text, or a Path). None for a healthy log."""
     scan = _Scan()
     for chunk in _chunks(log):
         scan.feed(chunk)
@@ -72,7 +72,7 @@ def diagnose(log: str | bytes | os.PathLike[str]) -> Diagnosis | None:
 
 
 def explain(log: str, symptom: str, fix: str | None = None) -> str:
-    """The body of a server's error. Where no rule knows the cause, the end of the log stands before the fix."""
+    """Returns the body of a server's error. Where no rule knows the cause, the end of the log stands before the fix."""
     found = diagnose(log)
     if found and found.is_specific:
         return str(found)
@@ -180,7 +180,7 @@ class _Scan:
 
 
 def _end_of_traceback(text: str, begin: int, end: int) -> tuple[int, int]:
-    """The first line after this one that is not indented beyond it."""
+    """Returns the first line after this one that is not indented beyond it."""
     margin = text[begin:end].lower().find(_TRACEBACK)
     at = end + 1
     for line in text[at : at + _LONGEST_TRACEBACK].split("\n"):

@@ -78,7 +78,10 @@ def options_that_count(engine_args: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def profile(spec: ServerSpec, probed: ModelFacts | None) -> ModelProfile:
-    """Under `command` nothing is probed, but a model that is a folder can still be read."""
+    """Returns the model's identity and its way of thinking.
+
+    Under `command` nothing is probed, but a model that is a folder can still be read.
+    """
     is_folder = os.path.exists(spec.model)
     model = probed or (ModelFacts(**describe(spec.model, None, None)) if is_folder else ModelFacts())
     described = [model.identity or spec.model, _with_paths_replaced(options_that_count(spec.engine_args), content_hash)]
@@ -124,7 +127,10 @@ def file_stamps(spec: ServerSpec) -> object:
 
 
 def _with_paths_replaced(value: Any, read: Callable[[Path], object]) -> Any:
-    """A path stays the same when what it holds changes. An adapter is given as name=path, or as JSON."""
+    """Replaces each path in an option by what `read` gives for it.
+
+    A path stays the same when what it holds changes. An adapter is given as name=path, or as JSON.
+    """
     if isinstance(value, str) and value.startswith("{"):
         with suppress(ValueError):
             value = json.loads(value)

@@ -125,7 +125,7 @@ def _group_arguments(spec: ServerSpec, member: Member) -> dict[str, Any]:
 
 
 def _group_variables(member: Member, inherited: Mapping[str, str]) -> dict[str, str]:
-    """They keep the engines' ports to the network on which the driver is, as far as vLLM allows."""
+    """Returns variables that keep the engines' ports to the driver's network, as far as vLLM allows."""
     variables = {"VLLM_HOST_IP": member.own_address}
     if member.interface:
         variables.update(GLOO_SOCKET_IFNAME=member.interface, NCCL_SOCKET_IFNAME=f"={member.interface}")
@@ -133,7 +133,10 @@ def _group_variables(member: Member, inherited: Mapping[str, str]) -> dict[str, 
 
 
 def flags(args: Mapping[str, Any], version: str | None) -> list[str]:
-    """Dashes and whole JSON strings, the forms that every version takes. None leaves an option out."""
+    """Writes options as flags, with dashes and whole JSON strings, which every version takes.
+
+    None leaves an option out.
+    """
     words: list[str] = []
     for name, value in args.items():
         option, dot, key = name.partition(".")

@@ -29,7 +29,7 @@ _OF_AN_ANSWER = ("<think>", "</think>", "<tool_call>", "</tool_call>")
 
 
 def of_model(rendered_chat: str, its_tokens: Iterable[str], special_tokens: Iterable[str]) -> tuple[str, ...]:
-    """The markers that are not common ones, from a sample chat and from the tokenizer."""
+    """Returns a model's markers that are not common ones, from a sample chat and from the tokenizer."""
     found = {*_IN_BRACKETS.findall(rendered_chat), *filter(_is_markup, its_tokens), *special_tokens}
     return tuple(sorted(marker for marker in found if len(marker.strip()) > 1 and not re.search(COMMON, marker)))
 
@@ -53,7 +53,10 @@ class Markers:
     def escape_pieces(
         self, pieces: Sequence[str], trusted: Collection[int] = (), kept: Collection[str] = ()
     ) -> list[str]:
-        """For pieces that will stand side by side. A marker stays if it is in `kept`, or within `trusted` pieces."""
+        """Escapes the markers in pieces that will stand side by side.
+
+        A marker stays if it is in `kept`, or within `trusted` pieces.
+        """
         whole = "".join(pieces)
         if not (found := self._pattern.search(whole)):
             return list(pieces)
@@ -75,7 +78,7 @@ class Markers:
         ]
 
     def escape_message(self, message: Any) -> Any:
-        """Every text of a chat message, its role and its tool calls included."""
+        """Escapes every text of a chat message, its role and its tool calls included."""
         if not isinstance(message, dict):
             return message
         kept = _OF_AN_ANSWER if message.get("role") == "assistant" else ()

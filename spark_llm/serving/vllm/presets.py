@@ -58,7 +58,7 @@ def _reasoning_parser(spec: ServerSpec, facts: HostFacts) -> str | None:
 
 
 def presets_for(spec: ServerSpec, facts: HostFacts) -> list[Preset]:
-    """Only what is applied: a setting that the user made, or an earlier preset, is left out."""
+    """Returns the presets that apply, without the settings that the user or an earlier preset has made."""
     taken = {*spec.engine_args, *spec.env, *facts.variables}
     applied = []
     for preset in (*_for_hardware(spec, facts), *_for_model(spec, facts)):
@@ -109,7 +109,10 @@ def _for_hardware(spec: ServerSpec, facts: HostFacts) -> Iterator[Preset]:
 
 
 def _context_that_fits(settings: dict[str, Any], facts: HostFacts) -> int | str | None:
-    """Left to itself, vLLM refuses to start if one request of the model's whole context would not fit."""
+    """Returns the value for max_model_len, or None to leave it unset.
+
+    Left to itself, vLLM refuses to start if one request of the model's whole context would not fit.
+    """
     model = facts.model
     # An encoder has no KV cache, and some take any max_model_len as a wish for more than they were trained on.
     if not facts.engine or not model or (model.is_pooling and "num_key_value_heads" not in model.text_config):
@@ -122,7 +125,10 @@ def _context_that_fits(settings: dict[str, Any], facts: HostFacts) -> int | str 
 
 
 def api_servers(spec: ServerSpec, facts: HostFacts) -> int:
-    """One API process cannot feed a GPU with short rows. Only `vllm serve` starts more, and a wrapper may not be it."""
+    """Returns the number of API processes to start.
+
+    One API process cannot feed a GPU with short rows. Only `vllm serve` starts more, and a wrapper may not be it.
+    """
     engine = facts.engine
     can_start_more = (
         engine

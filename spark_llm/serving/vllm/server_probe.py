@@ -103,7 +103,7 @@ def describe(client: httpx.Client, model: str | None, *, needs_list: bool = Fals
 
 
 def _context_of_llama_cpp(entry: dict[str, Any], served: dict[str, Any]) -> int | None:
-    """With one model, it answers to any name."""
+    """Returns the context that llama.cpp reports. With one model, it answers to any name."""
     meta = (next(iter(served.values())) if len(served) == 1 else entry).get("meta")
     context = meta.get("n_ctx") if isinstance(meta, dict) else None
     return context if isinstance(context, int) and context > 0 else None
@@ -157,7 +157,10 @@ def with_chat_template(client: httpx.Client, info: ServerInfo) -> ServerInfo:
 
 
 def read_metrics(client: httpx.Client) -> dict[str, float]:
-    """vLLM's metrics, summed over their labels; of a share, the largest. Empty where there are none to be had."""
+    """Returns vLLM's metrics, summed over their labels, or of a share the largest.
+
+    Empty where there are none to be had.
+    """
     try:
         text = client.get("/metrics").text
     except httpx.HTTPError:
@@ -221,7 +224,10 @@ def _with_route(client: httpx.Client, address: Address, info: ServerInfo) -> Ser
 
 
 def serves_same_weights(info: ServerInfo, address: Address) -> bool:
-    """False if the server cannot be asked now. Raises ConfigError if it reports other weights than `info` has."""
+    """Checks a server's weights, and returns False if it cannot be asked now.
+
+    Raises ConfigError if it reports other weights than `info` has.
+    """
     try:
         with connect(address) as client:
             found = describe(client, info.model)

@@ -39,7 +39,9 @@ def tensor_parallelism(args: Mapping[str, Any], visible: int) -> int:
 
 
 def parallelism(spec: ServerSpec, visible: int) -> dict[str, Any]:
-    """`engine_args`, with a group's defaults: tensor parallelism inside an executor, and a pipeline across them."""
+    """Returns `engine_args`, with a group's defaults: tensor parallelism inside an executor, and a pipeline across
+    them.
+    """
     args, each = dict(spec.engine_args), max(1, visible)
     if spec.group_size > 1:
         total, stages = each * spec.group_size, args.get("pipeline_parallel_size")
@@ -65,7 +67,10 @@ def stored_dtype(model: ModelFacts) -> str | None:
 
 
 def cache_bytes_a_token(model: ModelFacts, value_bytes: int, tensor: int = 1) -> int | None:
-    """On each GPU. A KV head is copied, not split, when there are more GPUs than heads."""
+    """Returns the bytes of KV cache that a token takes on each GPU.
+
+    A KV head is copied, not split, when there are more GPUs than heads.
+    """
     config, heads = model.text_config, attention_heads(model)
     layers, width = _first(config, "num_hidden_layers", "n_layer"), _first(config, "hidden_size", "n_embd")
     if not (heads and layers and width):
@@ -90,7 +95,7 @@ def changes_memory_use(settings: Mapping[str, Any]) -> bool:
 
 
 def loaded_sizes(settings: Mapping[str, Any], model: ModelFacts) -> tuple[float, int]:
-    """The bytes of the weights as loaded, and of one value in the cache."""
+    """Returns the bytes of the weights as loaded, and of one value in the cache."""
     width = 4 if str(settings.get("dtype")) in ("float32", "float") else 2
     stored = {"float32": 4, "float16": 2, "bfloat16": 2}.get(stored_dtype(model) or "", width)
     scale = 1 if model.config.get("quantization_config") else width / stored
@@ -100,7 +105,7 @@ def loaded_sizes(settings: Mapping[str, Any], model: ModelFacts) -> tuple[float,
 def cache_tokens(
     settings: Mapping[str, Any], facts: HostFacts, gpus: int | None = None, overhead: float = USUAL_OVERHEAD
 ) -> int | None:
-    """How many tokens the KV cache will hold under plain attention, with the model spread over this many GPUs."""
+    """Returns how many tokens the KV cache will hold under plain attention, with the model on this many GPUs."""
     model = facts.model
     if not (model and model.weight_bytes and facts.gpus and all(gpu.total_bytes for gpu in facts.gpus)):
         return None
@@ -143,7 +148,10 @@ def co_tenants(gpu: Gpu, facts: HostFacts) -> list[Claim]:
 
 
 def share_left(gpu: Gpu, facts: HostFacts, spec: ServerSpec) -> float:
-    """Promises count as well as use: a pool or a server that is still starting has yet to take its part."""
+    """Returns the share of a GPU's memory that is still to be had.
+
+    Promises count as well as use: a pool or a server that is still starting has yet to take its part.
+    """
     promised = spec.rapids_share + sum(claim.share or DEFAULT_SHARE for claim in co_tenants(gpu, facts))
     free = gpu.free_bytes / gpu.total_bytes if gpu.total_bytes and gpu.free_bytes is not None else 1.0
     return max(0.0, round(min(free, 1 - promised), 4))

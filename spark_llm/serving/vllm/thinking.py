@@ -34,14 +34,20 @@ class Thinking(Enum):
 
     @classmethod
     def from_prompt(cls, rendered: str) -> Thinking:
-        """From a chat as the server renders it with thinking off. A model may still open the tag by itself."""
+        """Tells a model's way of thinking from a chat as the server renders it with thinking off.
+
+        A model may still open the tag by itself.
+        """
         if "<|start|>" in rendered and "<|message|>" in rendered:
             return cls.HARMONY
         return cls.ALWAYS if rendered.rfind("<think>") > rendered.rfind("</think>") else cls.UNKNOWN
 
     @classmethod
     def from_name(cls, model: str) -> Thinking:
-        """The last resort, for a model whose files cannot be read. The folders above it say nothing."""
+        """Guesses a model's way of thinking from its name, where its files cannot be read.
+
+        The folders above it say nothing.
+        """
         name = model.rstrip("/").rpartition("/")[2]
         if re.search(r"gpt[-_]oss", name, re.I):
             return cls.HARMONY

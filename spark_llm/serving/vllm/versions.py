@@ -73,7 +73,10 @@ REPLACED_OPTIONS = {
 
 @lru_cache(maxsize=256)
 def has(version: str | None, feature: str) -> bool:
-    """Vendor suffixes are ignored. An unknown or development version counts as the newest."""
+    """Returns whether a version of vLLM has a feature.
+
+    Vendor suffixes are ignored. An unknown or development version counts as the newest.
+    """
     try:
         release = Version((version or NEWEST).split("+")[0]).release
     except InvalidVersion:
@@ -82,19 +85,19 @@ def has(version: str | None, feature: str) -> bool:
 
 
 def has_serve_command(modules: list[str], distribution: str) -> bool:
-    """The `vllm` command looks itself up by name, so it fails in renamed builds."""
+    """Returns whether `vllm serve` works. The `vllm` command looks itself up by name, so it fails in renamed builds."""
     return "entrypoints.cli.main" in modules and distribution == "vllm"
 
 
 def serve_arguments(distribution: str, model: str) -> list[str]:
-    """What follows `python` for `vllm serve` itself, which alone runs a group."""
+    """Returns what follows `python` for `vllm serve` itself, which alone runs a group."""
     if distribution == "vllm":
         return ["-m", "vllm.entrypoints.cli.main", "serve", model]
     return ["-c", _SERVE_UNDER_ANY_NAME, "serve", model]
 
 
 def launch_arguments(modules: list[str], distribution: str, model: str) -> list[str]:
-    """What follows `python`."""
+    """Returns what follows `python`."""
     if has_serve_command(modules, distribution):
         return serve_arguments(distribution, model)
     launcher = "entrypoints.launchers.api_server.entry"
@@ -103,14 +106,17 @@ def launch_arguments(modules: list[str], distribution: str, model: str) -> list[
 
 
 def can_negate(version: str | None, option: str) -> bool:
-    """Whether `--no-option` exists. Where it does not, the option is off unless given."""
+    """Returns whether `--no-option` exists. Where it does not, the option is off unless given."""
     if option in ("enable_prefix_caching", "enable_chunked_prefill"):
         return has(version, "negated_caching_flags")
     return has(version, "negated_flags") and option not in ("disable_log_stats", "disable_log_requests")
 
 
 def own_spelling(name: str, value: Any, options: Collection[str]) -> tuple[str, Any]:
-    """From 0.35 on, `enable_x` and `disable_x` are each other's opposites, and vLLM's files declare only one."""
+    """Returns an option and its value as this version spells them.
+
+    From 0.35 on, `enable_x` and `disable_x` are each other's opposites, and vLLM's files declare only one.
+    """
     verb, _, rest = name.partition("_")
     opposite = {"enable": "disable_", "disable": "enable_"}.get(verb, "-") + rest
     is_alias = name not in options and opposite in options and isinstance(value, bool)
@@ -123,9 +129,10 @@ def quiet_arguments(version: str | None) -> dict[str, Any]:
 
 
 def json_spacing_arguments(version: str | None) -> dict[str, Any]:
-    """Without these, a model under a schema can write white space until `max_tokens`. They fix it at one space.
+    """Returns options without which a model under a schema can write white space until `max_tokens`.
 
-    Newer versions take them to forbid that space too, and a small model then writes null in place of a string.
+    They fix it at one space. Newer versions take them to forbid that space too, and a small model then writes null in
+    place of a string.
     """
     if has(version, "bounded_whitespace"):
         return {}
@@ -137,7 +144,10 @@ def json_spacing_arguments(version: str | None) -> dict[str, Any]:
 
 
 def schema_fields(version: str | None, schema: dict[str, Any], chat: bool) -> dict[str, Any]:
-    """The wrong field is accepted and ignored, so each version gets the one that it reads."""
+    """Returns the fields of a request that ask for a schema.
+
+    The wrong field is accepted and ignored, so each version gets the one that it reads.
+    """
     if not has(version, "all_schema_keywords"):
         schema = grammar.for_old_versions(schema)
     if has(version, "json_schema_in_chat" if chat else "json_schema_in_completions"):
@@ -147,13 +157,16 @@ def schema_fields(version: str | None, schema: dict[str, Any], chat: bool) -> di
 
 
 def bounded_schema_fields(schema: dict[str, Any]) -> dict[str, Any]:
-    """JSON with at most one blank or line break in a row. Only the back end xgrammar, which is the usual, takes it."""
+    """Returns the fields that ask for JSON with at most one blank or line break in a row.
+
+    Only the back end xgrammar, which is the usual, takes it.
+    """
     bounded = {"type": "json_schema", "json_schema": schema, "max_whitespace_cnt": 1}
     return {"response_format": {"type": "structural_tag", "format": bounded}}
 
 
 def constraint_probe(version: str | None) -> dict[str, Any]:
-    """Fields of a completion request whose answer holds `PROBE_KEY` if the server enforces constraints there.
+    """Returns the fields of a completion request whose answer holds `PROBE_KEY` if the server enforces constraints.
 
     With a reasoning parser, vLLM starts a constraint only where the reasoning ends, which a raw prompt may never show.
     """

@@ -78,13 +78,16 @@ class _Svm:
 
 class Classifier:
     def __init__(self, weighting: _Weighting | None, svm: _Svm, width: int | None) -> None:
-        """There is no weighting where there was nothing to learn from. `width` is that of the vectors."""
+        """Holds a trained classifier.
+
+        There is no weighting where there was nothing to learn from. `width` is that of the vectors.
+        """
         self._weighting = weighting
         self._svm = svm
         self._width = width
 
     def guess(self, inputs: Sequence[Any]) -> tuple[Array, Array]:
-        """Each row's likeliest label, and its lead over the next. That is NaN for a row that cannot be read."""
+        """Returns each row's likeliest label, and its lead over the next. That is NaN for a row that cannot be read."""
         readable = np.flatnonzero([_can_read(one, self._width) for one in inputs])
         labels, margins = np.zeros(len(inputs), int), np.full(len(inputs), math.nan)
         for start in range(0, len(readable), _ROWS_AT_ONCE):
@@ -117,7 +120,7 @@ class Examples:
         self.labels = np.concatenate([self.labels, np.array([labels[at] for at in kept], int)])
 
     def trained(self, judge: Judge, is_balanced: bool) -> tuple[Classifier, float]:
-        """And the share of rows that it would leave to the model, by cross-validation."""
+        """Returns the classifier, and the share of rows that it would leave to the model, by cross-validation."""
         labels, folds = self.labels, np.arange(len(self.labels)) % _FOLDS
         if not len(labels):
             return Classifier(None, _Svm(None, labels, is_balanced), self._width), 1.0
@@ -140,7 +143,7 @@ def _can_read(one: Any, width: int | None) -> bool:
 
 
 def read_features(inputs: Sequence[Any], kinds: Sequence[str]) -> Matrices:
-    """PHRASES are words and pairs of words."""
+    """Returns a matrix for each kind of feature. PHRASES are words and pairs of words."""
     if VECTORS in kinds:
         return {VECTORS: np.array(inputs, np.float32)}
     texts = [text.lower() for text in inputs]
@@ -164,7 +167,7 @@ def stacked(upper: Matrices, lower: Matrices) -> Matrices:
 
 
 def _groups_of_characters(texts: Sequence[str]) -> Any:
-    """No group spans two words, so each distinct word is cut up only once."""
+    """Counts each text's groups of characters. No group spans two words, so each distinct word is cut up only once."""
     words = CountVectorizer(analyzer=str.split, dtype=np.float32)
     counts = words.fit_transform([text[:_CHARACTERS_READ] + " ." for text in texts])
     groups = HashingVectorizer(analyzer="char_wb", ngram_range=(2, 5), lowercase=False, norm=None, **_HASHING)

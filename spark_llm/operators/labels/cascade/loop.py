@@ -38,7 +38,7 @@ class Table(Protocol):
         """
 
     def test(self, share: float, target: Target) -> Sample:
-        """The same from the bottom, with the classifier's guesses."""
+        """Has the model label a share of the rows from the bottom of the order, and adds the classifier's guesses."""
 
 
 @dataclass(frozen=True)

@@ -51,7 +51,7 @@ class CascadeTable:
     def __init__(
         self, runner: Runner, df: DataFrame, output: str, recipe: Recipe, features: Column | None, rules: str
     ) -> None:
-        """`features` is the column that `classifier_input` gave. Without it there is no classifier.
+        """Reads the table. `features` is the column that `classifier_input` gave. Without it there is no classifier.
 
         `rules` stands for all that a guess rests on, besides its request.
         """
@@ -113,7 +113,10 @@ class CascadeTable:
         return Sample(truths[order].astype(int), guesses[order].astype(int), margins[order], left_out)
 
     def finish(self, rule: Rule) -> Result:
-        """The model gets the rows that the rule leaves undecided. An answer that is stored beats a guess."""
+        """Returns the call's result.
+
+        The model gets the rows that the rule leaves undecided. An answer that is stored beats a guess.
+        """
         runner, (part,) = self._runner, self._requests.parts
         if not (self._trained_on or self.settled_rows):
             runner.resolve(self._requests)
@@ -161,7 +164,9 @@ class CascadeTable:
             self._runner.resolve(self._requests, self._requests.frame.where(f"{self._was_asked} and not {was_asked}"))
 
     def _labelled(self, is_drawn: str) -> DataFrame:
-        """A row for each drawn row, with its `place`, its `input` and the number of the model's label as `truth`."""
+        """Returns a row for each drawn row, with its `place`, its `input` and the number of the model's label as
+        `truth`.
+        """
         (part,) = self._requests.parts
         drawn = self._requests.frame.selectExpr(*IDENTITY, "input", f"explode({_places(is_drawn)}) as place")
         truth = F.call_function("array_position", self._labels, F.col("answer.value")) - 1
@@ -182,7 +187,7 @@ class CascadeTable:
 
 
 def _places(is_drawn: str) -> str:
-    """In SQL, those places of a request's rows that meet a condition. Each row is drawn by itself."""
+    """Returns SQL for those places of a request's rows that meet a condition. Each row is drawn by itself."""
     place = "shiftrightunsigned(xxhash64(seed, int(draw + number)), 11) / 9007199254740992d"
     numbers = f"sequence(first, least(rows, first + {_PLACES_AT_ONCE - 1}))"
     some = f"filter(transform({numbers}, number -> {place}), place -> seed is not null and ({is_drawn}))"
@@ -190,7 +195,7 @@ def _places(is_drawn: str) -> str:
 
 
 def _seed(df: DataFrame, recipe: Recipe) -> Column:
-    """Null for a row that will fail for a null field."""
+    """Returns the seed of a row's place in the samples, or null for a row that will fail for a null field."""
     fields = plan.field_columns(df, recipe)
     is_whole = F.lit(True)
     for field in () if "null_as" in recipe.options else fields:

@@ -42,7 +42,7 @@ class Rule:
     yes_above: float = math.inf
 
     def decide(self, guesses: Array, margins: Array) -> Array:
-        """Each row's label, or UNDECIDED. No comparison holds for a row that cannot be read."""
+        """Returns each row's label, or UNDECIDED. No comparison holds for a row that cannot be read."""
         score = scores(guesses, margins)
         conditions = [margins > self.keep_above, score < self.no_below, score > self.yes_above]
         return np.select(conditions, [guesses, NO, YES], UNDECIDED)
@@ -58,21 +58,21 @@ class Target(ABC):
 
     @abstractmethod
     def is_worth_it(self, rows: int) -> bool:
-        """Whether a table of this size leaves enough rows to gain, after the samples."""
+        """Returns whether a table of this size leaves enough rows to gain, after the samples."""
 
     @abstractmethod
     def share_sent(self, guesses: Array, margins: Array, labels: Array) -> float:
-        """A forecast, from cross-validation, of the share of rows that the model would still get."""
+        """Returns a forecast, from cross-validation, of the share of rows that the model would still get."""
 
     def has_examples(self, labels: Array) -> bool:
         return True
 
     @abstractmethod
     def test_rows(self, rows: int, trained_on: float) -> float:
-        """The size of the first test sample. `trained_on` is a share of the rows."""
+        """Returns the size of the first test sample. `trained_on` is a share of the rows."""
 
     def growth(self, sample: Sample) -> float:
-        """By how much the test sample must grow. It depends only on the model's labels, so no risk is spent."""
+        """Returns by how much the test sample must grow. It depends only on the model's labels, so no risk is spent."""
         return 1.0
 
     @abstractmethod
@@ -111,12 +111,12 @@ class RecallAndPrecision(Target):
 
     @property
     def risk(self) -> float:
-        """For each of the two that is below 1."""
+        """The risk that each of the two targets may take, of those that are below 1."""
         return (1 - self.confidence) / len(self._misses_allowed)
 
     @property
     def positives(self) -> int:
-        """To be drawn for the test. Twice the least, so that one odd row does not set a threshold."""
+        """The positives to draw for the test. Twice the least, so that one odd row does not set a threshold."""
         return 2 * thresholds.draws_needed(min(self._misses_allowed), self.risk)
 
     @property
@@ -146,7 +146,10 @@ class RecallAndPrecision(Target):
         return 1.0 if found >= self.positives else min(8, 1.15 * self.positives / max(1, found))
 
     def rule(self, sample: Sample, trained_on: float) -> Rule:
-        """The sample counts up to its last wanted positive. A row without a score is neither dropped nor accepted."""
+        """Returns the rule that keeps the promise.
+
+        The sample counts up to its last wanted positive. A row without a score is neither dropped nor accepted.
+        """
         end = np.flatnonzero(sample.truths == YES)[self.positives - 1] + 1
         is_yes, score = sample.truths[:end] == YES, scores(sample.guesses, sample.margins)[:end]
         low, high = -math.inf, math.inf

@@ -14,12 +14,15 @@ from scipy.stats import binom
 
 
 def most_misses(draws: int, rate: float, risk: float) -> int:
-    """The largest count that shows a true rate to be below `rate`, or -1 if not even none would."""
+    """Returns the largest count that shows a true rate to be below `rate`, or -1 if not even none would."""
     return int(np.searchsorted(binom.cdf(np.arange(draws + 1), draws, min(1.0, rate)), risk, "right")) - 1
 
 
 def keep_above(wrong: Sequence[float], draws: int, error_rate: float, risk: float) -> float:
-    """`wrong` has the confidence of each sampled row on which the classifier and the model differ."""
+    """Returns the margin above which the classifier's guesses may stand.
+
+    `wrong` has the confidence of each sampled row on which the classifier and the model differ.
+    """
     return _after(sorted(wrong, reverse=True), most_misses(draws, error_rate, risk))
 
 
@@ -28,7 +31,10 @@ def drop_below(positives: Sequence[float], recall: float, risk: float) -> float:
 
 
 def accept_above(negatives: Sequence[float], positives: int, recall: float, precision: float, risk: float) -> float:
-    """For a sample that was drawn until it had this many positives. Its highest negatives are enough."""
+    """Returns the score above which rows may be accepted, for a sample that was drawn until it had this many positives.
+
+    Its highest negatives are enough.
+    """
     return _after(sorted(negatives, reverse=True), most_false_positives(positives, recall, precision, risk))
 
 
@@ -40,10 +46,10 @@ def most_false_positives(positives: int, recall: float, precision: float, risk: 
 
 
 def draws_needed(rate: float, risk: float) -> int:
-    """The fewest in which no miss at all would show a rate to be below `rate`."""
+    """Returns the fewest in which no miss at all would show a rate to be below `rate`."""
     return math.ceil(math.log(risk) / math.log(1 - min(rate, 0.99)))
 
 
 def _after(falling: Sequence[float], allowed: int) -> float:
-    """The score that at most `allowed` of these lie strictly above."""
+    """Returns the score that at most `allowed` of these lie strictly above."""
     return math.inf if allowed < 0 else falling[allowed] if allowed < len(falling) else -math.inf

@@ -40,7 +40,10 @@ class Index(ABC):
 
     @abstractmethod
     def approximate(self, queries: Any, k: int, effort: int) -> Hits:
-        """It ranks a shortlist exactly. The least effort is 0, and each step doubles the work."""
+        """Searches approximately.
+
+        It ranks a shortlist exactly. The least effort is 0, and each step doubles the work.
+        """
 
 
 class TextIndex(Index):
@@ -75,7 +78,7 @@ class TextIndex(Index):
         return sp_matmul_topn(queries, self._postings, count)
 
     def _rarest(self, queries: Matrix, postings: int) -> Matrix:
-        """Each query's features, from the rarest on, until they have this many postings."""
+        """Returns each query's features, from the rarest on, until they have this many postings."""
         row_of = np.repeat(np.arange(queries.shape[0]), np.diff(queries.indptr))
         costs = self._postings.indptr[queries.indices + 1] - self._postings.indptr[queries.indices]
         order = np.lexsort((costs, row_of))
@@ -86,7 +89,7 @@ class TextIndex(Index):
         return rarest
 
     def _best(self, found: Matrix, k: int) -> Hits:
-        """Rows that have nothing in common with a query fill its list up."""
+        """Returns the `k` best hits of each query. Rows that have nothing in common with a query fill its list up."""
         positions, similarities = np.empty((found.shape[0], k), int), np.zeros((found.shape[0], k), np.float32)
         for row in range(found.shape[0]):
             listed = slice(*found.indptr[row : row + 2])
@@ -106,7 +109,7 @@ class VectorIndex(Index):
         self.size = len(self._vectors)
 
     def encoded(self, values: Array) -> Array:
-        """Padded, so that they can be cut into pieces of equal length."""
+        """Returns vectors of length 1, padded so that they can be cut into equal pieces."""
         vectors = values / np.linalg.norm(values.astype(float), axis=1, keepdims=True)
         return np.pad(vectors.astype(np.float32), ((0, 0), (0, -values.shape[1] % 8)))
 

@@ -55,7 +55,7 @@ class Weights:
         return self.frequencies.tobytes()
 
     def vectors(self, texts: Sequence[str], kinds: Sequence[str]) -> list[Matrix]:
-        """For each kind, a row of length 1 for each text that has such features."""
+        """Returns a matrix for each kind of feature, with a row of length 1 for each text that has such features."""
         plain, matrices = list(map(_plain, texts)), []
         for kind in kinds:
             rows = _counts(plain, kind)
@@ -66,17 +66,17 @@ class Weights:
         return matrices
 
     def for_search(self, texts: Sequence[str]) -> Matrix:
-        """The product of two of these rows is the mean of their cosines."""
+        """Returns the product of two of these rows is the mean of their cosines."""
         return sparse.hstack(self.vectors(texts, SEARCHED), "csr") * np.float32(len(SEARCHED) ** -0.5)
 
 
 def products(first: Matrix, second: Matrix) -> Array:
-    """Of each row with the other matrix's row of the same number."""
+    """Returns the product of each row with the other matrix's row of the same number."""
     return np.asarray(first.multiply(second).sum(axis=1)).ravel()
 
 
 def _plain(text: str) -> str:
-    """Without case, accents or punctuation, unless that leaves nothing."""
+    """Returns the text without case, accents or punctuation, unless that leaves nothing."""
     bare = _ACCENTS_AND_PUNCTUATION.sub("", unicodedata.normalize("NFKD", text).casefold())
     return " ".join(unicodedata.normalize("NFC", bare).split() or text.split())
 
@@ -94,7 +94,7 @@ def _counts(texts: Sequence[str], kind: str) -> Matrix:
 
 
 def _groups_of_letters(texts: Sequence[str], sizes: Sequence[int]) -> tuple[Array, Array]:
-    """Each group's text and feature. scikit-learn's hashing makes a string of every group, and is far slower.
+    """Returns each group's text and feature.
 
     A Chinese, Japanese or Korean letter says as much as a word, so those count in ones and twos as well.
     """

@@ -33,7 +33,10 @@ class Accuracy:
 
 
 def search(index: Index, batches: Iterable[Any], k: int, *, is_exact: bool) -> Iterator[tuple[Hits, Accuracy | None]]:
-    """The hits for each batch of queries, and no accuracy where they are exact. The first batch is the sample."""
+    """Yields the hits for each batch of queries, and no accuracy where they are exact.
+
+    The first batch is the sample.
+    """
     k, encoded = min(k, index.size), map(index.encoded, batches)
     sample, accuracy = next(encoded), None
     truth = index.exact(sample, k)
@@ -47,7 +50,10 @@ def search(index: Index, batches: Iterable[Any], k: int, *, is_exact: bool) -> I
 
 
 def _accuracy(found: Hits, truth: Hits, effort: int) -> Accuracy:
-    """By similarities, so that ties do not count. A query's own copy is always found, and so proves nothing."""
+    """Compares hits with the exact ones by their similarities, so that ties do not count.
+
+    A query's own copy is always found, and so proves nothing.
+    """
     wanted, rows = truth.similarities - _ROUNDING, np.arange(len(truth.similarities))
     nearest = np.minimum((truth.similarities > 1 - _ROUNDING).sum(axis=1), wanted.shape[1] - 1)
     has_nearest = found.similarities[rows, nearest] >= wanted[rows, nearest]
@@ -55,7 +61,10 @@ def _accuracy(found: Hits, truth: Hits, effort: int) -> Accuracy:
 
 
 def hits_of_cells(weights: Weights | None, k: int, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    """From rows in ORDER, each with a `value`. That is a text if there are `weights`, and else a vector."""
+    """Yields the hits of each cell, from rows in ORDER that each have a `value`.
+
+    That is a text if there are `weights`, and else a vector.
+    """
     indexed_cell = None
     for (*cell, is_exact, is_query), runs in itertools.groupby(_runs(batches), lambda run: run[0]):
         items: deque[Array] = deque()
@@ -85,7 +94,7 @@ def cosines(weights: Weights, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.
 
 
 def texts_of(column: Any) -> list[str]:
-    """Texts come as bytes, since Arrow refuses a string that is not valid UTF-8."""
+    """Decodes a column of texts. Texts come as bytes, since Arrow refuses a string that is not valid UTF-8."""
     return [text.decode(errors="replace") for text in column.to_pylist()]
 
 
@@ -99,7 +108,10 @@ def _runs(batches: Iterable[pa.RecordBatch]) -> Iterator[tuple[tuple[int, ...], 
 
 
 def _in_even_tables(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:
-    """The first is a search's sample, which must not depend on how Spark has cut the rows."""
+    """Yields the rows in tables of equal size.
+
+    The first is a search's sample, which must not depend on how Spark has cut the rows.
+    """
     held: list[pa.RecordBatch] = []
     for batch in batches:
         table = pa.Table.from_batches([*held, batch])
@@ -112,7 +124,7 @@ def _in_even_tables(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:
 
 
 def _values(tables: Iterable[pa.Table], items: deque[Array]) -> Iterator[Any]:
-    """It adds each table's items to `items`."""
+    """Yields each table's values. It adds each table's items to `items`."""
     for table in tables:
         items.append(table["item"].to_numpy().copy())  # a view would hold on to the whole batch
         values = pa.concat_arrays(table["value"].chunks)

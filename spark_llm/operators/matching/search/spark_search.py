@@ -40,7 +40,9 @@ class Search:
         self._workspace, self.left, self.right = workspace, left, right
 
     def nearest(self, k: int, queries: DataFrame | None = None) -> DataFrame:
-        """A kept frame of `query`, `found`, `similarity` and `rank`, for all left items or for those of `queries`."""
+        """Returns a kept frame of `query`, `found`, `similarity` and `rank`, for all left items or for those of
+        `queries`.
+        """
         workspace = self._workspace
         left = self.left.items if queries is None else self.left.items.join(queries, "item", "left_semi")
         wanted = k + 1 if self.left is self.right else k  # one of them is the item itself
@@ -68,7 +70,7 @@ class Search:
 
     @cached_property
     def weights(self) -> Weights:
-        """From a sample of both sides, drawn by their hashes."""
+        """The weights of the letters, from a sample of both sides that is drawn by their hashes."""
         sides = dict.fromkeys((self.left, self.right))
         texts = union([side.items.selectExpr("item", "binary(text) as text") for side in sides])
         one_in = max(1, math.ceil(sum(side.distinct for side in sides) / _TEXTS_FOR_WEIGHTS))

@@ -216,7 +216,7 @@ def check_hosts(cluster: ClusterSettings, spec: ServerSpec, hosts: Sequence[Host
 
 
 def _idle_gpus(cluster: ClusterSettings, hosts: Sequence[HostFacts]) -> Findings:
-    """Elsewhere than on standalone, the other cards may be another job's."""
+    """Warns of cards that no executor has. Elsewhere than on standalone, the other cards may be another job's."""
     used: defaultdict[tuple[str, int], set[str]] = defaultdict(set)
     for facts in hosts if cluster.manager == "standalone" and not cluster.is_dynamic else ():
         used[facts.host, facts.host_gpus].update(gpu.identity for gpu in facts.gpus)
@@ -246,7 +246,10 @@ def _shared_gpus(spec: ServerSpec, hosts: Sequence[HostFacts]) -> Findings:
 
 
 def check_versions(by_node: Mapping[str, Mapping[str, str | None]]) -> Findings:
-    """`by_node` gives each node's versions by package. Another spark_llm is refused before a survey can run."""
+    """Warns of each package whose version differs between nodes.
+
+    `by_node` gives each node's versions by package. Another spark_llm is refused before a survey can run.
+    """
     for package in sorted({name for found in by_node.values() for name in found}):
         nodes = {version: node for node, found in by_node.items() if (version := found.get(package))}
         if len(nodes) > 1:

@@ -48,7 +48,7 @@ class CheckReport:
 
     @classmethod
     def of(cls, findings: Iterable[Finding], waived: Collection[str] = ()) -> CheckReport:
-        """A finding that holds on many executors is listed once."""
+        """Makes a report. A finding that holds on many executors is listed once."""
         merged: dict[Finding, tuple[str, ...]] = {}
         for finding in findings:
             if finding.check in waived:

@@ -31,7 +31,7 @@ class Heartbeats:
         self._needs_peers = False
 
     def record(self, status: ServerStatus, round: int | None = None, *, is_beat: bool = False) -> None:
-        """A status from a heartbeat, or one that a job brought back."""
+        """Records a status from a heartbeat, or one that a job brought back."""
         if status.new_log:
             self.on_log(status)
             status.new_log = b""
@@ -82,7 +82,7 @@ class Heartbeats:
             self.placement.add_groups(executors, size, patience, self._by_executor())
 
     def needs_newcomers(self) -> bool:
-        """Whether an executor that has no supervisor could fill a group, or take over from a failed server."""
+        """Returns whether an executor that has no supervisor could fill a group, or take over from a failed server."""
         with self._lock:
             statuses = self._by_executor()
             is_short = self.placement.vacancies(statuses) or (self._needs_peers and self.placement.is_hopeless)
@@ -116,7 +116,10 @@ class Heartbeats:
             self._log_lines = 0
 
     def stop(self) -> bool:
-        """Whether every server has confirmed its end. A silent one may be beating to a notebook that adopted it."""
+        """Tells every server to stop, and returns whether all have confirmed their end.
+
+        A silent one may be beating to a notebook that adopted it.
+        """
         with self._lock:
             self.is_stopped, entries = True, self._registry.entries
             # A server that is ending sends no heartbeats, so silence proves nothing here.

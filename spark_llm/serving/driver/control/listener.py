@@ -27,7 +27,7 @@ def receive(link: DriverLink | None, receiver: Receiver) -> None:
 
 
 def open_link(cluster: ClusterSettings) -> DriverLink | None:
-    """A link of its own for one recipient. It listens where Spark's own driver does.
+    """Opens a link for one recipient. It listens where Spark's own driver does.
 
     None on Connect, where this process is not the driver.
     """

@@ -40,7 +40,10 @@ class Placement:
         self._hopeless_since: float | None = None
 
     def add_groups(self, executors: Sequence[str], size: int, patience: float, statuses: Statuses) -> None:
-        """Of those that have no place yet. A group waits `patience` seconds for a lost member's replacement."""
+        """Forms groups of the executors that have no place yet.
+
+        A group waits `patience` seconds for a lost member's replacement.
+        """
         self._patience = patience
         new = [name for name in executors if self.role_of(name, statuses) is None]
         for start in range(0, len(new) - size + 1, size):
@@ -49,7 +52,10 @@ class Placement:
             self._groups.append(group)
 
     def has_unheard_executors(self, statuses: Statuses) -> bool:
-        """Such an executor has no supervisor, since no task has run there."""
+        """Returns whether some executor has sent no heartbeat.
+
+        Such an executor has no supervisor, since no task has run there.
+        """
         return self._count_executors() > sum(one.state not in _GONE for one in statuses.values())
 
     @property
@@ -62,11 +68,14 @@ class Placement:
         return self._hopeless_since is not None
 
     def vacancies(self, statuses: Statuses) -> list[str]:
-        """The members that are gone. Each keeps its place until another executor comes, since it may only be slow."""
+        """Returns the members that are gone.
+
+        Each keeps its place until another executor comes, since it may only be slow.
+        """
         return [name for name in self._roles if name in statuses and statuses[name].state in _GONE]
 
     def role_of(self, executor: str, statuses: Statuses) -> Role | None:
-        """A newcomer takes the first vacancy."""
+        """Returns an executor's place in a group, or None. A newcomer takes the first vacancy."""
         if executor not in self._roles and (vacancies := self.vacancies(statuses)):
             role = self._roles[executor] = self._roles.pop(vacancies[0])
             self._groups[role.group][role.rank] = executor

@@ -90,7 +90,7 @@ class ControlPlane:
         return self._heartbeats.statuses()
 
     def stop(self) -> bool:
-        """Whether every server has confirmed its end."""
+        """Stops the servers, and returns whether every one has confirmed its end."""
         heartbeats, is_confirmed = self._heartbeats, True
         self.mark_leases("stopped")
         try:
@@ -144,7 +144,10 @@ class ControlPlane:
             time.sleep(1)
 
     def _enlist_newcomers(self) -> None:
-        """A replacement has no supervisor until a task runs there, and the job's tasks may all be waiting elsewhere."""
+        """Starts a supervisor on the executors that lack one, if they are needed.
+
+        A replacement has no supervisor until a task runs there, and the job's tasks may all be waiting elsewhere.
+        """
         if self._heartbeats.needs_newcomers():
             jobs.scatter(self._spark, self.layout(), partial(tasks.enlist, self.leases[-1]), "find another server")
 
@@ -171,7 +174,7 @@ class LogFolder:
             self._changed.add(name)
 
     def save(self) -> None:
-        """Each log is written whole, since an object store cannot append."""
+        """Writes the logs that have changed. Each log is written whole, since an object store cannot append."""
         with self._saving:
             with self._appending:
                 names, self._changed = self._changed, set()

@@ -42,7 +42,7 @@ class Registry:
 
     @property
     def interval(self) -> float:
-        """Seconds between one server's heartbeats."""
+        """The seconds between one server's heartbeats."""
         return max(1.0, len(self.entries) / 100)
 
     def live(self) -> list[Entry]:
@@ -55,7 +55,7 @@ class Registry:
                 entry.status = replace(entry.status, state="stopped", pid=None)
 
     def statuses(self) -> list[ServerStatus]:
-        """Each executor's latest server. One that has fallen silent is shown as lost."""
+        """Returns each executor's latest server. One that has fallen silent is shown as lost."""
         latest = {}
         for entry in sorted(self.entries.values(), key=lambda entry: entry.heard_at):
             is_lost = entry.is_beating and not self._is_live(entry) and entry.status.state != "stopped"

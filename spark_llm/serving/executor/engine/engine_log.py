@@ -62,7 +62,7 @@ class EngineLog:
         return "\n".join(line[:1000] for line in text.splitlines()[-lines:]) if lines else ""
 
     def take_new(self, most: int) -> bytes:
-        """What has not been taken before."""
+        """Returns what has not been taken before."""
         with self._lock:
             taken = bytes(self._unshipped[:most])
             del self._unshipped[:most]

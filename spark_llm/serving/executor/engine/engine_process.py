@@ -68,7 +68,10 @@ class EngineProcess:
         return f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
 
     async def wait_until_ready(self, model: str, timeout: float, why_it_ended: Callable[[], str | None]) -> ServerInfo:
-        """The timeout runs from the last sign of progress, so a long download is not cut short."""
+        """Waits for the server's first answer, and returns its description.
+
+        The timeout runs from the last sign of progress, so a long download is not cut short.
+        """
         seen, deadline, refusals = {self.progress}, time.monotonic() + timeout, 0
         progress_at, cpu = time.monotonic(), process_tree.cpu_seconds()
         asking: asyncio.Future[ServerInfo | str | None] | None = None
@@ -109,7 +112,7 @@ class EngineProcess:
         self._log.finish()
 
     def _first_answer(self, model: str, timeout: float) -> ServerInfo | str | None:
-        """The server's description, or why it refused, or None while it is not listening."""
+        """Returns the server's description, or why it refused, or None while it is not listening."""
         try:
             if self.client.get("/health").status_code == 503:
                 return None
@@ -139,7 +142,10 @@ class EngineProcess:
         return self._log.phase + ("" if self._log.percent is None else f" {self._log.percent}%")
 
     def _downloaded(self) -> int:
-        """The hub's client locks each file, so servers on one host share one download and all see it grow."""
+        """Returns the bytes of the model that are in the cache.
+
+        The hub's client locks each file, so servers on one host share one download and all see it grow.
+        """
         total = 0
         if self._model and self._model.download_bytes and self._model.cache_folder:
             with suppress(OSError), os.scandir(Path(self._model.cache_folder) / "blobs") as blobs:

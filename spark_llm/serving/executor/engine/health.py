@@ -31,7 +31,7 @@ class LoadMeter:
         self._preemptions = 0
 
     def reset(self) -> None:
-        """For a new engine, whose counters start at 0."""
+        """Starts afresh for a new engine, whose counters begin at 0."""
         self.queue, self._seen = 0, {}
         self._recent.clear()
 
@@ -42,7 +42,10 @@ class LoadMeter:
                 self._seen[metric] = metrics[metric]
 
     def observe(self, now: float, metrics: Mapping[str, float], capacity: int, sent: int, awaits_input: bool) -> None:
-        """`sent` is the requests in flight. `awaits_input` says that some task has yet to read all of its rows."""
+        """Takes a sample of the metrics.
+
+        `sent` is the requests in flight. `awaits_input` says that some task has yet to read all of its rows.
+        """
         if "num_requests_running" not in metrics:
             return
         running, self.queue = metrics["num_requests_running"], int(metrics.get("num_requests_waiting", 0))

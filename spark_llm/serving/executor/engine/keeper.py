@@ -115,7 +115,10 @@ class EngineKeeper:
             self._enter("starting")
 
     async def reload_if_changed(self) -> None:
-        """A new `start()` means the files as they are now, and not what an earlier one loaded."""
+        """Has the server start again if the model's files have changed.
+
+        A new `start()` means the files as they are now, and not what an earlier one loaded.
+        """
         if await self._launcher.files_have_changed() and self.state == "ready":
             self._launcher.log.note("The model's files have changed: loading them again.")
             self._enter("idle")
@@ -274,7 +277,7 @@ class EngineKeeper:
             await asyncio.sleep(min(1.0, self.lease.stall_timeout / 4, (self.lease.idle_timeout or 8) / 4))
 
     async def _check_health(self) -> None:
-        """Only a refusal is death. A server under load may be slow to answer, or drop a connection."""
+        """Gives the engine up if /health refuses. A server under load may be slow to answer, or drop a connection."""
         engine, generation = self._launcher.engine, self._generation
         reason = None
         for _ in range(3 if engine else 0):
@@ -295,7 +298,10 @@ class EngineKeeper:
         await self.followers.ended()
 
     def _telling_log(self) -> tuple[str | None, str, Diagnosis | None]:
-        """The follower whose log it is, if any, the log, and its diagnosis. One member's fault fails the others too."""
+        """Returns the follower whose log it is, if any, the log, and its diagnosis.
+
+        One member's fault fails the others too.
+        """
         logs: list[tuple[str | None, str]] = [*self.followers.logs.items()]
         logs.insert(len(logs) if self.followers.trouble else 0, (None, self._launcher.log.this_run()))
         found = [(who, log, diagnose(log)) for who, log in logs]

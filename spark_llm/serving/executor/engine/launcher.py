@@ -38,11 +38,11 @@ class Launcher:
         return self._reservations
 
     async def files_have_changed(self) -> bool:
-        """Since the last launch."""
+        """Returns whether the model's files have changed since the last launch."""
         return await asyncio.to_thread(identity.file_stamps, self.lease.spec) != self._file_stamps
 
     async def launch(self, rank: int = 0, master: tuple[str, int] | None = None) -> EngineProcess:
-        """`master` is the address at which a group's engines meet. Raises ConfigError."""
+        """Starts the engine's process. `master` is the address at which a group's engines meet. Raises ConfigError."""
         spec, held, link = self.lease.spec, self.reservations, self.lease.link
         self._file_stamps = await asyncio.to_thread(identity.file_stamps, spec)
         host, adapters = await self._facts_and_adapters()

@@ -59,7 +59,10 @@ def inherited_environment(spec: ServerSpec) -> dict[str, str]:
 
 
 def _find_writable_home(environment: dict[str, str]) -> None:
-    """YARN's HOME cannot be written, nor can a pod's, and vLLM keeps .cache, .config and .triton under it."""
+    """Points HOME at a folder that can be written.
+
+    YARN's HOME cannot be written, nor can a pod's, and vLLM keeps .cache, .config and .triton under it.
+    """
     home = environment.get("HOME", "/nonexistent")
     cache = os.path.join(home, ".cache")
     has_cache = os.path.isdir(home) and _is_writable(cache)

@@ -42,7 +42,10 @@ class Executor:
         return others if whole is None else {**others, _DEVICES: whole}
 
     def true_task_gpus(self, environment: Mapping[str, str]) -> tuple[str, ...]:
-        """Where it narrows the variable, Databricks also numbers the task's addresses from 0."""
+        """Returns the task's GPUs by the executor's own numbers.
+
+        Where it narrows the variable, Databricks also numbers the task's addresses from 0.
+        """
         narrowed, whole = environment.get(_DEVICES), self.unscoped(environment).get(_DEVICES)
         if narrowed is None or narrowed == whole:
             return self.task_gpus
@@ -72,7 +75,7 @@ class Executor:
 
 
 def start_time(pid: int) -> float:
-    """Seconds after boot, which a step of the clock does not move."""
+    """Returns when a process began, in seconds after boot, which a step of the clock does not move."""
     return round(psutil.Process(pid).create_time() - psutil.boot_time(), 2)
 
 
@@ -104,7 +107,10 @@ def find_process() -> Executor:
 
 
 def find_executor(spec: ServerSpec, task_gpus: Sequence[str] = ()) -> Executor:
-    """A task sees only its own GPUs, so the executor's come from its JVM, or from the barrier's note."""
+    """Returns the executor on which this task runs.
+
+    A task sees only its own GPUs, so the executor's come from its JVM, or from the barrier's note.
+    """
     executor = replace(find_process(), task_gpus=tuple(task_gpus))
     known = executor.gpu_addresses or spec.local_gpus or (executor.read_note("gpus") or "").split()
     return replace(executor, gpu_addresses=tuple(known or executor.true_task_gpus(os.environ)))

@@ -127,7 +127,10 @@ _VARIABLES = (
 
 
 def gather(spec: ServerSpec, executor: Executor, patient: bool = False) -> HostFacts:
-    """A check can be skipped if a fact is slow to come. A launch cannot, so it is patient."""
+    """Gathers the facts of this host.
+
+    A check can be skipped if a fact is slow to come. A launch cannot, so it is patient.
+    """
     timeout = _PROBE_SECONDS * (6 if patient else 1)
     if problem := run_folder.problem():
         return HostFacts(executor.id, executor.host, run_folder_problem=problem)

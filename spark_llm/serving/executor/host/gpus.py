@@ -25,7 +25,10 @@ class Gpu:
 
     @property
     def identity(self) -> str:
-        """Under isolation every executor's GPU has index 0, so an index is the last resort."""
+        """What tells this card from the host's others.
+
+        Under isolation every executor's GPU has index 0, so an index is the last resort.
+        """
         return self.uuid or self.place or self.device
 
 
@@ -70,7 +73,10 @@ def read_hardware() -> Hardware:
 
 
 def _mig_slices(card: object, whole: Gpu) -> list[Gpu]:
-    """The slices that this process may use. Each is a GPU of its own, which CUDA knows by its UUID."""
+    """Returns the slices of a card that this process may use.
+
+    Each is a GPU of its own, which CUDA knows by its UUID.
+    """
     import pynvml
 
     slices = []
@@ -102,7 +108,10 @@ def _count_kfd_gpus() -> int:
 def choose_gpus(
     hardware: Hardware, environ: Mapping[str, str], amount: int | None, addresses: Sequence[str]
 ) -> tuple[Gpu, ...]:
-    """`amount` is what Spark gives an executor, and `addresses` as many of those as are known."""
+    """Returns the GPUs that the server gets, or raises ConfigError.
+
+    `amount` is what Spark gives an executor, and `addresses` as many of those as are known.
+    """
     if hardware.vendor in ("amd", "hygon") and "ROCR_VISIBLE_DEVICES" in environ:
         places = [name.strip() for name in environ["ROCR_VISIBLE_DEVICES"].split(",") if name.strip()]
         hardware = replace(hardware, gpus=tuple(Gpu(str(index), place=one) for index, one in enumerate(places)))
@@ -145,7 +154,7 @@ def _within(visible: list[str], address: str) -> str:
 
 
 def _described(device: str, hardware: Hardware) -> Gpu:
-    """Some vLLM versions crash on a UUID, so one that we know becomes an index."""
+    """Returns what is known of a device. Some vLLM versions crash on a UUID, so one that we know becomes an index."""
     for gpu in hardware.gpus:
         if device == gpu.device or (device.startswith(("GPU-", "MIG-")) and (gpu.uuid or "").startswith(device)):
             return gpu

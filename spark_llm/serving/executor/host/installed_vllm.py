@@ -33,7 +33,10 @@ def assigned(text: str, name: str) -> str | None:
 
 
 def options(vllm: Path) -> list[str]:
-    """More names than are valid, never fewer: flags that are spelt out, and fields that become flags."""
+    """Returns vLLM's options: flags that are spelt out, and fields that become flags.
+
+    It may give too many, never too few.
+    """
     entrypoints = vllm / "entrypoints"
     front = read(*entrypoints.glob("*/cli_args.py"), *entrypoints.glob("cli/serve.py"))
     text = front + read(vllm / "engine/arg_utils.py")
@@ -43,7 +46,10 @@ def options(vllm: Path) -> list[str]:
 
 
 def missing_build_tools() -> list[str]:
-    """Triton builds a small Python module for each kernel that it launches."""
+    """Returns what the host lacks for compiling.
+
+    Triton builds a small Python module for each kernel that it launches.
+    """
     compilers = [os.environ["CC"].split()[0]] if os.environ.get("CC", "").strip() else ["gcc", "clang"]
     # Debian's own scheme puts headers under /usr/local, where there are none.
     folders = sysconfig.get_path("include"), sysconfig.get_path("include", "posix_prefix")

@@ -27,7 +27,10 @@ _TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", "tokenizer_confi
 
 
 def weight_files(names: list[str]) -> list[str]:
-    """Repositories often hold the same weights twice; vLLM loads one set."""
+    """Returns the files of weights that vLLM loads.
+
+    Repositories often hold the same weights twice; vLLM loads one set.
+    """
     top = [name for name in names if "/" not in name]
     sharded = [name for name in top if name.endswith(".safetensors") and not name.startswith("consolidated")]
     return (
@@ -42,7 +45,7 @@ def files_in(path: Path) -> list[Path]:
 
 
 def loadable_files(path: Path) -> list[Path]:
-    """Without the notes and logs that a training run leaves beside its weights, and may still be writing."""
+    """Returns the files without the notes and logs that a training run leaves, and may still be writing."""
     return [file for file in files_in(path) if file == path or not _NOT_LOADED.search(file.name)]
 
 
@@ -56,7 +59,7 @@ def describe_folder(path: Path) -> dict[str, Any]:
 
 
 def module_folders(path: Path) -> list[Path]:
-    """The subfolders that vLLM reads. Others may be a training run's checkpoints."""
+    """Returns the subfolders that vLLM reads. Others may be a training run's checkpoints."""
     with suppress(OSError, ValueError, KeyError, TypeError):
         names = [module["path"] for module in json.loads((path / "modules.json").read_text())]
         return [path / name for name in names if name and (path / name).is_dir()]
@@ -64,7 +67,10 @@ def module_folders(path: Path) -> list[Path]:
 
 
 def content_hash(path: Path) -> str:
-    """Small files count whole. Of large ones every tensor is sampled, since a fine-tune may change only a few."""
+    """Hashes a model's files.
+
+    Small files count whole. Of large ones every tensor is sampled, since a fine-tune may change only a few.
+    """
     digest = hashlib.sha256()
     with ThreadPoolExecutor(_READS_AT_ONCE) as pool:
         for file in loadable_files(path):
@@ -94,7 +100,7 @@ def _tensor_middles(stream: IO[bytes]) -> list[int]:
 
 
 def commits(wanted: dict[str, str | None], download_dir: str | None) -> dict[str, Any]:
-    """For each repository's revision, its commit: by the Hub, or else by the cache. Unknown ones are left out."""
+    """Returns the commit of each repository's revision, by the Hub or else by the cache. Unknown ones are left out."""
     import huggingface_hub as hub
 
     found, is_limited = {}, False
@@ -125,7 +131,10 @@ def snapshots(commits: dict[str, str]) -> dict[str, Any]:
 
 
 def _note_commit(ref: Path, commit: str) -> None:
-    """The Hub's client notes a branch's commit only when asked for the branch. A later start offline needs that."""
+    """Writes a branch's commit into the cache.
+
+    The Hub's client notes a branch's commit only when asked for the branch. A later start offline needs that.
+    """
     with suppress(OSError):
         ref.parent.mkdir(parents=True, exist_ok=True)
         if not ref.exists() or ref.read_text() != commit:
@@ -182,7 +191,10 @@ def describe_repository(name: str, revision: str | None, download_dir: str | Non
             sizes[file], hashes[file] = found.size or 0, found.etag or ""
 
     def is_cached(file: str) -> bool:
-        """A new commit has a new snapshot, whose unchanged files are the blobs that are there already."""
+        """Returns whether a file needs no download.
+
+        A new commit has a new snapshot, whose unchanged files are the blobs that are there already.
+        """
         blob = cache / "blobs" / hashes.get(file, "")
         return blob.is_file() or (cache / "snapshots" / str(info.sha) / file).exists()
 
@@ -197,7 +209,7 @@ def describe_repository(name: str, revision: str | None, download_dir: str | Non
 
 
 def _has_config(name: str, revision: str | None) -> bool:
-    """Some mirrors serve files, and no listings."""
+    """Returns whether the repository's config.json can be had. Some mirrors serve files, and no listings."""
     import huggingface_hub as hub
 
     with suppress(Exception):

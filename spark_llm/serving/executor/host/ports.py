@@ -33,7 +33,7 @@ class Reservations:
         self._cache_slot: int | None = None
 
     def cache_slot(self, root: str) -> int:
-        """The first compile cache under `root` that no server holds, on this host or on one that shares the folder."""
+        """Reserves the first compile cache under `root` that no server holds, on any host that shares it."""
         if self._cache_slot is None:
             self._cache_slot = self.slot
             with suppress(OSError):  # a file system without locks
@@ -48,7 +48,7 @@ class Reservations:
         return self._cache_slot
 
     def port(self, host: str, wanted: int | None) -> int:
-        """The wanted port, or the next free one. It stays the same across restarts."""
+        """Reserves the wanted port, or the next free one. It stays the same across restarts."""
         if self._port is None:
             first = wanted or self.internal_port - 10
             candidates = range(first, min(first + (100 if wanted else 10), 65536))
@@ -56,7 +56,7 @@ class Reservations:
         return self._port
 
     def master_port(self) -> int:
-        """Where a group's engines meet: the end of this server's range, which vLLM counts up from its start."""
+        """Returns where a group's engines meet: the end of this server's range, which vLLM counts up from its start."""
         last = self.internal_port - 10 + _PORTS_A_SLOT - 1
         return next((port for port in range(last, last - 20, -1) if _is_free("", port)), last)
 
@@ -92,6 +92,6 @@ def public_addresses() -> tuple[str, ...]:
 
 
 def _interfaces() -> dict[str, str]:
-    """By each of this host's addresses."""
+    """Returns the name of the interface for each of this host's addresses."""
     listed, families = psutil.net_if_addrs().items(), (socket.AF_INET, socket.AF_INET6)
     return {one.address.partition("%")[0]: name for name, own in listed for one in own if one.family in families}

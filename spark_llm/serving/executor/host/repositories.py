@@ -34,7 +34,7 @@ def pauses(seconds: float) -> Iterator[float]:
 
 
 def resolve(spec: ServerSpec) -> dict[str, str] | None:
-    """The commit of each repository, where that can be told. None while the Hub limits the rate."""
+    """Returns the commit of each repository, where that can be told. None while the Hub limits the rate."""
     args = spec.engine_args
     wanted = dict.fromkeys(map(_source, _adapters(spec)))
     wanted[str(args.get("tokenizer") or "")] = args.get("tokenizer_revision") or args.get("revision")
@@ -50,7 +50,10 @@ def resolve(spec: ServerSpec) -> dict[str, str] | None:
 
 
 def adapter_folders(spec: ServerSpec, timeout: float) -> dict[str, str] | None:
-    """vLLM takes no revision for an adapter, so it gets a folder. None while the Hub limits the rate."""
+    """Downloads each adapter and returns its folder, since vLLM takes no revision for one.
+
+    None while the Hub limits the rate.
+    """
     wanted = {name: spec.commits[name] for name in map(_source, _adapters(spec)) if name in spec.commits}
     try:
         return ask_about_files(("snapshots", wanted), inherited_environment(spec), timeout)["folders"] if wanted else {}
@@ -59,7 +62,7 @@ def adapter_folders(spec: ServerSpec, timeout: float) -> dict[str, str] | None:
 
 
 def pinned_arguments(spec: ServerSpec, folders: Mapping[str, str]) -> dict[str, Any]:
-    """Options of `vllm serve`, in place of the user's. `folders` are those of `adapter_folders`."""
+    """Returns options of `vllm serve` that stand in place of the user's. `folders` are those of `adapter_folders`."""
     args, pinned = spec.engine_args, dict[str, Any]()
     if spec.model in spec.commits:
         pinned["revision"] = spec.commits[spec.model]
@@ -73,19 +76,19 @@ def pinned_arguments(spec: ServerSpec, folders: Mapping[str, str]) -> dict[str, 
 
 
 def adapter_commits(spec: ServerSpec) -> tuple[tuple[str, str], ...]:
-    """By the adapter's name."""
+    """Returns each adapter's name and commit."""
     pinned = (one for one in _adapters(spec) if _source(one) in spec.commits)
     return tuple((str(one.get("name")), spec.commits[_source(one)]) for one in pinned)
 
 
 def tokenizer_commit(spec: ServerSpec) -> str:
-    """Empty where it is the model's own."""
+    """Returns the tokenizer's commit, or "" where the tokenizer is the model's own."""
     tokenizer = str(spec.engine_args.get("tokenizer") or spec.model)
     return "" if tokenizer == spec.model else spec.commits.get(tokenizer, "")
 
 
 def _adapters(spec: ServerSpec) -> list[dict[str, Any]]:
-    """One is given as name=path, or as JSON."""
+    """Parses `lora_modules`, where an adapter is given as name=path or as JSON."""
     given, found = spec.engine_args.get("lora_modules") or [], []
     for entry in given if isinstance(given, list | tuple) else [given]:
         with suppress(ValueError):  # vLLM names the mistake
@@ -101,7 +104,7 @@ def _source(adapter: Mapping[str, Any]) -> str:
 
 
 def served_names(spec: ServerSpec) -> tuple[str, ...]:
-    """The model's, and then its adapters'."""
+    """Returns the model's, and then its adapters'."""
     given = spec.engine_args.get("served_model_name") or spec.model
     return *([given] if isinstance(given, str) else given), *adapter_names(spec)
 

@@ -59,7 +59,7 @@ def root() -> Path:
 
 
 def problem() -> str | None:
-    """Why a server's folder could not be made. It needs a few files, and a disk can run out of those too."""
+    """Returns why a server's folder could not be made. It needs a few files, and a disk can run out of those too."""
     try:
         with tempfile.TemporaryDirectory(dir=(parent := root())) as trial:
             for number in range(_FILES_NEEDED):
@@ -92,7 +92,7 @@ class RunFolder:
         return cls(root() / f"{executor.key}-{spec.key}")
 
     def lock(self) -> int | None:
-        """A descriptor that holds the folder, or None if another process does. It dies with its holders."""
+        """Returns a descriptor that holds the folder, or None if another process does. It dies with its holders."""
         try:
             self.path.mkdir(0o700, exist_ok=True)
         except OSError as error:
@@ -123,7 +123,7 @@ class RunFolder:
                 self._claim.unlink()
 
     def end_orphans(self) -> None:
-        """For the holder of the lock: ends an engine whose supervisor and reaper were both killed."""
+        """Ends an engine whose supervisor and reaper were both killed. Only the holder of the lock may call it."""
         claim = self.read_claim()
         # A pid is not given out again while a group still bears it, so a stranger with it means no orphans.
         if claim and (is_running(claim.pid, claim.started) or not psutil.pid_exists(claim.pid)):
@@ -138,7 +138,7 @@ class RunFolder:
                 os.utime(path)
 
     def is_ours(self) -> bool:
-        """Whether the path still leads to the folder that we locked, and not to a successor's."""
+        """Returns whether the path still leads to the folder that we locked, and not to a successor's."""
         try:
             return self.path.stat().st_ino == self._locked_inode
         except OSError:
@@ -150,7 +150,7 @@ class RunFolder:
 
 
 def claims() -> list[Claim]:
-    """The servers that this user runs on this host. Folders that nobody holds are cleared on the way."""
+    """Returns the servers that this user runs on this host. Folders that nobody holds are cleared on the way."""
     found = []
     for path in root().iterdir():
         folder = RunFolder(path)

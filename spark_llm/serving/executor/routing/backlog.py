@@ -34,7 +34,10 @@ Server = Helper | None
 
 class Backlog:
     def __init__(self, own: Dispatcher, helpers: Callable[[], Mapping[Helper, int]], counts: Counter[str]) -> None:
-        """`helpers` gives the servers that are offering room, each with the requests that it would take now."""
+        """Begins empty.
+
+        `helpers` gives the servers that are offering room, each with the requests that it would take now.
+        """
         self._own = own
         self._helpers = helpers
         self._counts = counts
@@ -54,7 +57,10 @@ class Backlog:
 
     @property
     def unused_while_sharing(self) -> int:
-        """Most of the engine's queue. What waits there cannot move, and on a slow card it would be the job's tail."""
+        """The places that stay free while work is shared, which are most of the engine's queue.
+
+        What waits there cannot move, and on a slow card it would be the job's tail.
+        """
         return self._own.limiter.places // 4
 
     def was_needed(self) -> bool:
@@ -63,7 +69,10 @@ class Backlog:
         return was_used or bool(self._waiting)
 
     async def send(self, request: Request) -> Reply:
-        """A request goes to one helper at most, so one that crashes servers cannot reach them all."""
+        """Returns a request's final reply.
+
+        A request goes to one helper at most, so one that crashes servers cannot reach them all.
+        """
         try:
             if (self._waiting or self.own_room <= 0) and not self._own.is_poison(request):
                 helper = await self._wait_for_a_server(request)
@@ -117,7 +126,7 @@ class Backlog:
             del self._reserved[server]
 
     async def _send_to_helper(self, helper: Helper, request: Request) -> Reply:
-        """A failure may be the helper's own, so our server then has the last word."""
+        """Sends a request to a helper. A failure may be the helper's own, so our server then has the last word."""
         reply = await helper.send(request)
         # On a bad card, every row seems to crash the server.
         is_poison = reply and reply.status == Failure.POISON_ROW and helper.answered

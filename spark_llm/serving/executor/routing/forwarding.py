@@ -38,7 +38,7 @@ class PeerServer:
     def __init__(
         self, peer: Peer, key: bytes, greeting: Join | None = None, on_change: Callable[[], None] = lambda: None
     ) -> None:
-        """`on_change` is called when `places` changes."""
+        """Begins to connect. `on_change` is called when `places` changes."""
         self.info: ServerInfo | None = None
         """After a Join, it is known while the server takes requests."""
         self.places = 0
@@ -125,7 +125,7 @@ class Peers:
         return sum(server.places for server in self._servers.values())
 
     async def pick(self, identity: str) -> PeerServer | None:
-        """The least busy. None after a short wait, or ServerLostError if waiting is of no use."""
+        """Returns the least busy server. None after a short wait, or ServerLostError if waiting is of no use."""
         if not self._lease().may_forward:
             raise ServerLostError("This cluster encrypts its traffic, so rows are not passed on to another server.")
         ready = [one for peer in self._listed if (one := self._servers.get(peer)) and one.info]
@@ -144,7 +144,7 @@ class Peers:
         return None
 
     def say_whether(self, *, awaits_input: bool) -> None:
-        """So that a peer knows when it is our tasks that starve it."""
+        """Tells the peers whether our tasks still read their input, so that they know who starves them."""
         for server in self._servers.values():
             if server.info:
                 server.tell(AwaitsInput() if awaits_input else EndOfInput())

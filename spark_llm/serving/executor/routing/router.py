@@ -40,7 +40,10 @@ class Router:
         return self._helpers.places + self.peers.places_elsewhere
 
     async def ready(self, identity: str) -> tuple[Address | None, ServerInfo]:
-        """The address is None where the server is a peer's."""
+        """Waits for a server, and returns its address and description.
+
+        The address is None where the server is a peer's.
+        """
 
         async def of_own() -> tuple[Address | None, ServerInfo]:
             await self.own.ready()
@@ -57,7 +60,10 @@ class Router:
         )
 
     async def send_for_a_guest(self, request: Request) -> Reply:
-        """It passes the cache by. An equal request there could be waiting for the guest's server, and it for this."""
+        """Sends a guest's request to the own server, past the cache.
+
+        An equal request there could be waiting for the guest's server, and it for this.
+        """
         self.guests.open += 1
         try:
             return await self.own.dispatcher.send(request)

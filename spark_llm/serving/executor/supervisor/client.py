@@ -38,7 +38,10 @@ _TAKEOVERS = 3
 async def ensure(
     lease: Lease, executor: Executor, sender: Sender | None = None, *, needs_own: bool = False
 ) -> AsyncIterator[SupervisorClient]:
-    """The one way to a server. It gives a client once the server is ready, and starts what is not running."""
+    """Yields a client once a server is ready, and starts what is not running.
+
+    It gives a client once the server is ready, and starts what is not running.
+    """
     sender = sender or Sender()
     client = SupervisorClient(lease, executor, sender, *await _greet(lease, executor, sender, needs_own))
     try:
@@ -48,7 +51,7 @@ async def ensure(
 
 
 async def inquire(lease: Lease, executor: Executor, question: Inquire) -> ServerStatus | None:
-    """None if no supervisor is running."""
+    """Returns the supervisor's status, or None if none is running."""
     if (stream := await connect(RunFolder.of(executor, lease.spec))) is None:
         return None
     stream.send(question)

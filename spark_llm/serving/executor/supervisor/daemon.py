@@ -150,7 +150,7 @@ class Supervisor:
         return Traffic(tasks, bool(self._reading), in_flight, dispatcher.answered, dispatcher.poison_rows)
 
     async def _serve(self, stream: MessageStream) -> None:
-        """A task of this executor, or another executor's supervisor."""
+        """Serves one connection: a task of this executor, or another executor's supervisor."""
         work: set[asyncio.Task[None]] = set()
         sending: dict[int, tuple[asyncio.Task[None], int]] = {}
         loop = asyncio.get_running_loop()
@@ -262,7 +262,10 @@ class Supervisor:
         return Ready(address, info, self._status())
 
     async def _own_part_is_ready(self) -> None:
-        """A follower need not time out, since its head's failure ends the barrier."""
+        """Waits until this executor's own engine is ready.
+
+        A follower need not time out, since its head's failure ends the barrier.
+        """
         deadline = time.monotonic() + _SECONDS_TO_GET_A_ROLE
         while not self._router.has_own_server:
             if self._follower and self._follower.state == "ready":
@@ -313,7 +316,10 @@ class Supervisor:
             await asyncio.sleep(_SECONDS_BETWEEN_OFFERS)
 
     async def _beat(self) -> None:
-        """The driver holds each answer back until it has news, so `stop()` arrives at once."""
+        """Sends heartbeats, and obeys their answers.
+
+        The driver holds each answer back until it has news, so `stop()` arrives at once.
+        """
         round = None
         while True:
             lease = self._lease

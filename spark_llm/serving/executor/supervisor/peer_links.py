@@ -57,7 +57,10 @@ async def _proven(
 
 
 def _notice_silence(connection: socket.socket) -> None:
-    """A host that loses power closes nothing. Its connections then end within a minute, busy or not."""
+    """Turns keep-alive probes on.
+
+    A host that loses power closes nothing. Its connections then end within a minute, busy or not.
+    """
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 60_000)
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for option, value in ((socket.TCP_KEEPIDLE, 10), (socket.TCP_KEEPINTVL, 5), (socket.TCP_KEEPCNT, 4)):

@@ -156,7 +156,7 @@ def framed(block: Sequence[Message | msgspec.Raw]) -> bytes:
 
 class MessageStream:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, *, is_remote: bool = False) -> None:
-        """A remote stream cannot decode Hello, so nothing that crosses the network is unpickled."""
+        """Wraps a connection. A remote stream cannot decode Hello, so nothing that crosses the network is unpickled."""
         self.is_remote = is_remote
         block: Any = list[_OfPeers] if is_remote else list[Message]
         self._decode: Callable[[bytes], list[Message]] = msgspec.msgpack.Decoder(block).decode
@@ -175,7 +175,7 @@ class MessageStream:
             self._flush()
 
     def is_hung_up(self) -> bool:
-        """Whether the other side has gone, which `receive` learns only after all that it had sent."""
+        """Returns whether the other side has gone, which `receive` learns only after all that it had sent."""
         if self._writer.is_closing():
             return True
         poll = select.poll()

@@ -47,7 +47,10 @@ def main() -> None:
 
 
 def _falls_silent(pipe: socket.socket, seconds: float) -> bool:
-    """False once the pipe closes. It counts waits, not the clock, so a pause of the whole host is no silence."""
+    """Returns True when the pipe has been silent for so long, and False once it closes.
+
+    It counts waits, not the clock, so a pause of the whole host is no silence.
+    """
     silent = 0
     while silent < seconds:
         if not select.select([pipe], [], [], 1)[0]:

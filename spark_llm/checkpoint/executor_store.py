@@ -14,7 +14,7 @@ from spark_llm.spark.workspace import Workspace
 
 
 class Store:
-    """The executors' disks, which hold only this call's answers. `table/checkpoint` has the store that lasts."""
+    """The executors' disks, which hold only this call's answers. CheckpointStore is the one that lasts."""
 
     interval: float | None = None
     """Seconds in which to commit about twice. None makes all requests one commit."""

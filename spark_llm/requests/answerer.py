@@ -81,7 +81,7 @@ class Answerer:
         return 0
 
     async def count_tokens(self, prompt: dict[str, Any]) -> int:
-        """Counts a prompt's tokens, or guesses where the server cannot count. `prompt` holds a request's fields for it."""
+        """Counts the tokens of a request's prompt fields, or guesses them where the server cannot count."""
         if not self.can_tokenize:
             return len(str(prompt.get("messages", prompt.get("prompt"))).encode(errors="replace")) * 2 // 7
         return (await self.post(TOKENIZE, {"model": self.info.model, **prompt}, replies.Tokenized))[0].count

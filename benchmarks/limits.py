@@ -17,7 +17,6 @@ from spark_llm import Endpoint
 from spark_llm.cli.config import Config
 from spark_llm.cli.files.places import Place
 from spark_llm.cli.files.reading import Input
-from spark_llm.requests.template import Template
 from tests.support import documents, numbered, simulated, simulated_endpoint, total
 
 
@@ -74,7 +73,7 @@ def large_file():
                 file.write("id,text\n")
                 file.writelines('%d,"%s"\n' % (number, f"{number:08} word, " * 66) for number in range(rows))  # noqa: UP031
             began = time.perf_counter()
-            with Input(Place.of(str(path)), Config(), Template.parse("{text}")).opened(spark) as df:
+            with Input(Place.of(str(path)), Config(), ["text"]).opened(spark) as df:
                 assert df.where(F.length("text") == 990).count() == rows
             peaks.append(peak_bytes(psutil.Process()))
     note = f"{peaks[0] >> 20} MiB, then {peaks[1] >> 20} MiB in {time.perf_counter() - began:.0f} s"

@@ -9,6 +9,7 @@ from pyspark.sql import functions as F
 
 from spark_llm.checkpoint import descriptions
 from spark_llm.checkpoint.commits import Commits
+from spark_llm.checkpoint.descriptions import Use
 from spark_llm.checkpoint.folder import FORMAT, Folder
 from spark_llm.checkpoint.legacy import older_formats
 from spark_llm.errors import ConfigError, SparkLLMError
@@ -68,9 +69,14 @@ class Checkpoint:
     def forget(self, task: str | Row) -> None:
         """Deletes a task's answers. `task` is its name or its row, as in `saved.forget(saved.tasks().first())`."""
         folder, name = self._opened(), task.task if isinstance(task, Row) else task
-        entry = descriptions.entries(folder).get(name)
-        tasks = {name, *(entry.tasks if entry else ())}
+        entries = descriptions.entries(folder)
+        members = entries[name].tasks if name in entries else set()
+        # A summary's parts can be the task of a plain `generate` too, whose answers must stay.
+        shared = (members & entries.keys()) - {name}
+        tasks = {name, *members} - shared
         places = [folder.of_task(one, format) for one in tasks for format in _FORMATS if one in folder.tasks(format)]
+        for one in shared:
+            places += [f"{folder.of_task(one)}/{use}" for use in Use.all_of(folder, one) if use.entry == name]
         if not places:
             raise ConfigError(f"The checkpoint {self._path} has no task {name!r}. tasks() lists those that it has.")
         for older in {older for one in tasks for older in descriptions.older_tasks(folder, one)} - tasks:

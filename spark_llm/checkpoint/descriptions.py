@@ -34,7 +34,7 @@ _TASKS_COMPARED = 20
 _ALIKE = 0.7
 _SHOWN_AROUND = 25
 _NAMED = "named"
-_NAME_OF_A_USE = re.compile(r"(?P<time>.+?)(?:-of-(?P<stage_of>\w+))?-use-(?P<variant>[^-]*)-(?P<source>[^-]*)")
+_NAME_OF_A_USE = re.compile(r"(?P<time>.+?)(?:-of-(?P<entry>\w+))?-use-(?P<variant>[^-]*)-(?P<source>[^-]*)")
 
 
 @dataclass(frozen=True, order=True)
@@ -45,16 +45,16 @@ class Use:
     variant: str
     source: str
     """A hash of an Endpoint's URLs, where nothing else tells its weights from others."""
-    stage_of: str = ""
-    """The task under which this one is listed, if it is only a stage of that."""
+    entry: str = ""
+    """The task under which this one is listed: itself, or the one that it is a stage of. Release 0.1.0 wrote none."""
 
     @classmethod
     def new(cls, recipe: Recipe, deployment: Deployment) -> Use:
         info, urls = deployment.info, deployment.unverified_urls
         adapter = dict(info.adapters).get(recipe.options.get("adapter") or "")
         variant = SIMULATED if info.is_simulated else digest([info.variant, adapter])
-        stage_of = recipe.stage_of.fingerprint(info.identity)[:TASK_NAME_LENGTH] if recipe.stage_of else ""
-        return cls(new_name(), variant, digest(urls) if urls else _NAMED, stage_of)
+        entry = (recipe.stage_of or recipe).fingerprint(info.identity)[:TASK_NAME_LENGTH]
+        return cls(new_name(), variant, digest(urls) if urls else _NAMED, entry)
 
     @classmethod
     def all_of(cls, folder: Folder, task: str) -> list[Use]:
@@ -63,8 +63,8 @@ class Use:
         return sorted(cls(**one.groupdict("")) for one in found)
 
     def __str__(self) -> str:
-        stage_of = f"-of-{self.stage_of}" if self.stage_of else ""
-        return f"{self.time}{stage_of}-use-{self.variant}-{self.source}"
+        entry = f"-of-{self.entry}" if self.entry else ""
+        return f"{self.time}{entry}-use-{self.variant}-{self.source}"
 
 
 def described(recipe: Recipe, deployment: Deployment, about: Mapping[str, Any]) -> dict[str, str | None]:
@@ -128,20 +128,30 @@ def entries(folder: Folder) -> dict[str, Entry]:
     """Returns the entries that have a description, by name. A stage that two calls share is in both."""
     found: dict[str, Entry] = {}
     uses = [(use, task) for task in folder.tasks() for use in Use.all_of(folder, task)]
-    stages = {task for use, task in uses if use.stage_of}
+    former_stages = _former_stages(folder, uses)
     for use, task in sorted(uses):
-        if use.stage_of or task not in stages:  # release 0.1.0 did not say which tasks were stages
-            name = use.stage_of or task
+        if use.entry or task not in former_stages:
+            name = use.entry or task
             found[name] = Entry({task, *(found[name].tasks if name in found else ())}, use, task)
     return found
+
+
+def _former_stages(folder: Folder, uses: Sequence[tuple[Use, str]]) -> set[str]:
+    """Returns the tasks that release 0.1.0 listed by themselves, and that the same call has since used as a stage."""
+    tasks = {task for use, task in uses if not use.entry} & {task for use, task in uses if use.entry not in ("", task)}
+    if not tasks:
+        return set()
+    found = folder.read([f"{folder.of_task(task)}/{use}" for use, task in uses if task in tasks], ddl(COLUMNS))
+    calls = found.selectExpr("split_part(file, '/', -3) as task", "verb", "template").distinct()
+    return {row.task for row in calls.groupBy("task").count().where("count = 1").collect()}
 
 
 def read(folder: Folder, described: Mapping[str, Entry]) -> DataFrame:
     """Returns the name of each entry as `task`, and its COLUMNS. There may be several equal rows for one."""
     places = [f"{folder.of_task(entry.last_task)}/{entry.last_use}" for entry in described.values()]
-    stage_of = r"nullif(regexp_extract(split_part(file, '/', -2), '-of-(\\w+)-use-', 1), '')"
+    entry = r"nullif(regexp_extract(split_part(file, '/', -2), '-of-(\\w+)-use-', 1), '')"
     found = folder.read(places, ddl(COLUMNS))
-    return found.selectExpr(f"coalesce({stage_of}, split_part(file, '/', -3)) as task", *COLUMNS)
+    return found.selectExpr(f"coalesce({entry}, split_part(file, '/', -3)) as task", *COLUMNS)
 
 
 def older_tasks(folder: Folder, task: str) -> set[str]:

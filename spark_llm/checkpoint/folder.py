@@ -83,7 +83,7 @@ class Folder:
         return task[:TASK_NAME_LENGTH] in self.tasks(format)
 
     def in_task(self, task: str) -> list[str]:
-        """Returns its commits and its descriptions."""
+        """Returns the names of a task's commits and descriptions."""
         return self.names_in(self.of_task(task)) if self.has(task) else []
 
     def read(self, folders: Sequence[str], schema: str, *, is_strict: bool = False) -> DataFrame:

@@ -65,7 +65,6 @@ class _Task:
         self.real_uses = [use for use in self.earlier_uses if use.variant != SIMULATED]
         self.open_calls = {name.rpartition("-")[2]: name for name in folder.in_task(part.task) if _OPEN in name}
         """By call, the folder which says that no call has returned its answers."""
-        self.entry = self.use.stage_of or part.task[:TASK_NAME_LENGTH]
         self.is_recorded = False
 
     @property
@@ -143,12 +142,12 @@ class CheckpointStore(Store):
             )
 
     def explain(self, parts: Sequence[Part], requests: int) -> None:
-        own = [task.entry for task in self._tasks.values()]
+        own = [task.use.entry for task in self._tasks.values()]
         for part in parts:
             task = self._task(part)
-            has_answers = any(other.commits.live for other in self._tasks.values() if other.entry == task.entry)
-            is_new = not (has_answers or self._sources[part] or task.entry in self._explained)
-            self._explained.add(task.entry)
+            has_answers = any(other.commits.live for other in self._tasks.values() if other.use.entry == task.use.entry)
+            is_new = not (has_answers or self._sources[part] or task.use.entry in self._explained)
+            self._explained.add(task.use.entry)
             if not is_new:
                 continue
             likest = descriptions.how_it_differs(self._folder, self._described(part), own)
@@ -252,9 +251,7 @@ class CheckpointStore(Store):
         descriptions.record(self._folder, task.part.task, task.use, described, writers)
         task.is_recorded = True
         # The last but one stays too, since a call that runs beside this one may be checking that it is there.
-        of_other_entries = {
-            use.stage_of: use for use in task.earlier_uses if use.stage_of not in ("", task.use.stage_of)
-        }
+        of_other_entries = {use.entry: use for use in task.earlier_uses if use.entry != task.use.entry}
         needed = {*task.real_uses[:1], *task.real_uses[-1:], *of_other_entries.values()}
         for use in set(task.earlier_uses[:-1]) - needed:
             self._folder.remove(self._in_task(task, str(use)))

@@ -64,9 +64,9 @@ class Sent:
 
 
 def commit_size(capacity: Capacity, interval: float, speed: float | None, last: int, unevenness: float) -> int:
-    """Returns the requests of the next commit. `speed` is in requests a second.
+    """Returns the number of requests in the next commit. `speed` is in requests a second.
 
-    A full server comes before the interval.
+    Commits become rarer than the interval where a server would otherwise not be full.
     """
     windows = _WINDOWS_AMONG_OTHERS if capacity.slots > capacity.servers else _WINDOWS_ALONE
     least = capacity.servers * capacity.window * windows * min(_MOST_FOR_UNEVEN_ANSWERS, round(unevenness**2))

@@ -107,10 +107,7 @@ class Task(ABC):
 
     @abstractmethod
     def recipes(self, df: DataFrame, defaults: Defaults) -> dict[str, Recipe]:
-        """Checks the arguments against the DataFrame, and returns a recipe for each new column, by its name.
-
-        It checks the arguments against the DataFrame.
-        """
+        """Checks the arguments against the DataFrame, and returns a recipe for each new column, by its name."""
 
     def rows(self, df: DataFrame) -> DataFrame:
         """Returns the frame whose columns the recipes read."""

@@ -77,7 +77,7 @@ class Template:
         return "".join(self.pieces(values))
 
     def size(self, values: Sequence[str]) -> int:
-        """Returns the characters that `render` would give. A field may be used thousands of times."""
+        """Counts the characters that `render` would give. A field may be used thousands of times."""
         return sum(map(len, self.pieces(values)))
 
 

@@ -102,10 +102,7 @@ def _cancel(spark: SparkSession, tag: str) -> None:
 
 @contextmanager
 def cancelled_on_error(spark: SparkSession) -> Iterator[None]:
-    """Cancels the jobs that the block has started if it raises, since a notebook's interrupt only ends the wait.
-
-    This ends the jobs that the block has started.
-    """
+    """Cancels the jobs that the block has started if it raises, since a notebook's interrupt only ends the wait."""
     tag = f"spark-llm-{secrets.token_hex(4)}"
     with suppress(Exception):  # a platform may refuse tags
         spark.addTag(tag) if is_connect(spark) else spark.sparkContext.addJobTag(tag)

@@ -105,7 +105,7 @@ class Workspace:
         return self.planned(frame).collect()
 
     def count(self, frame: DataFrame) -> int:
-        """Returns the rows of a kept frame."""
+        """Counts the rows of a kept frame."""
         return int(self.totals(frame, rows="count(*)").rows)
 
     def totals(self, frame: DataFrame, **aggregates: str) -> Row:

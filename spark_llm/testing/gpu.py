@@ -23,10 +23,7 @@ class PrefixCache:
         self._blocks: OrderedDict[int, None] = OrderedDict()
 
     def admit(self, prompt: Sequence[object]) -> int:
-        """Caches all of a prompt's whole blocks, and returns how many of its tokens were cached before.
-
-        Afterwards all its whole blocks are.
-        """
+        """Caches all of a prompt's whole blocks, and returns how many of its tokens were cached before."""
         chain = hits = 0
         keys: list[int] = []
         for start in range(0, len(prompt) - BLOCK_TOKENS + 1, BLOCK_TOKENS):

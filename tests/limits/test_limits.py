@@ -35,7 +35,7 @@ def of_object(**fields):
 def read(name, text):
     with open(name, "w") as file:
         file.write(text)
-    Input(Place.of(name), Config(), Template.parse("{c0}"))
+    Input(Place.of(name), Config(), ["c0"])
 
 WIDE = [f"c{n}" for n in range(100_000)]
 DOUBLING = {f"d{n}": of_object(a={"$ref": f"#/$defs/d{n + 1}"}, b={"$ref": f"#/$defs/d{n + 1}"}) for n in range(30)}

@@ -65,7 +65,7 @@ def read_folder(spark: SparkSession, place: Place, rules: Rules) -> Iterator[Dat
 
 
 def _surveys(rules: Rules, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    """Returns each file's kinds of column, or what is wrong with it."""
+    """Yields each file's kinds of column, or what is wrong with it."""
     for file, first in _files(batches, rules):
         found: object
         try:

@@ -59,6 +59,8 @@ class DocumentRecipe(TextRecipe):
     chunk_tokens: int | None = None
     of_chunks: TextRecipe | None = None
     """It always asks for quotes, by which the chunks' answers are merged."""
+    for_measuring: TextRecipe | None = None
+    """The same in the wording of the keys, so that another wording cuts the same chunks. One too long is halved."""
 
     @property
     def field_schema(self) -> FieldSchema:
@@ -247,7 +249,8 @@ class DocumentAnswerer(TextAnswerer):
 
     async def _room_for_text(self) -> int:
         context = self.info.max_model_len or packing.CONTEXT_IF_UNKNOWN
-        fixed = await self.of_chunks._count(self._trivial_row())
+        assert self._document.for_measuring
+        fixed = await TextAnswerer(self._document.for_measuring, self._transport)._count(self._trivial_row())
         answer = self.options.get("max_tokens") or min(USUAL_TOKENS, context // 4)
         if (room := context - fixed - answer) < packing.LEAST_CHUNK_TOKENS:
             raise ConfigError(

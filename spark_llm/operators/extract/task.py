@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 import msgspec
@@ -33,6 +33,7 @@ from spark_llm.requests.frames.columns import IDENTITY
 from spark_llm.requests.frames.fixed_texts import refuse_fields_in
 from spark_llm.requests.options import OF_FREE_ANSWERS, Flag, TextOptions, names_of
 from spark_llm.requests.recipe import Recipe
+from spark_llm.requests.text.examples import Wording
 from spark_llm.requests.text.recipe import TextRecipe
 from spark_llm.requests.text_recipes import check_together, parse_template, text_recipe
 from spark_llm.schema.conversion import output_schema
@@ -73,18 +74,20 @@ class Extract(Task):
         declared = output_schema(self.options["schema"], defaults.spark)
         template = parse_template(self.template, self.options)
 
-        def recipe_for(schema: FieldSchema) -> TextRecipe:
-            around = wording.for_the_model(schema, self.instruction)
-            around = replace(around, in_keys=wording.in_keys(schema, self.instruction))
+        def recipe_for(schema: FieldSchema, worded: Callable[[FieldSchema, str | None], Wording]) -> TextRecipe:
+            around = replace(worded(schema, self.instruction), in_keys=wording.in_keys(schema, self.instruction))
             return text_recipe(template, {**self.options, "schema": schema}, defaults, around)
 
-        whole = recipe_for(FieldSchema.of(declared, has_quotes=self.evidence))
-        of_chunks = recipe_for(FieldSchema.of(declared, has_quotes=True).for_chunks())
-        return {
-            self.output: whole.as_a(
-                DocumentRecipe, has_evidence=self.evidence, chunk_tokens=self.chunk_tokens, of_chunks=of_chunks
-            )
-        }
+        whole = recipe_for(FieldSchema.of(declared, has_quotes=self.evidence), wording.for_the_model)
+        of_a_chunk = FieldSchema.of(declared, has_quotes=True).for_chunks()
+        recipe = whole.as_a(
+            DocumentRecipe,
+            has_evidence=self.evidence,
+            chunk_tokens=self.chunk_tokens,
+            of_chunks=recipe_for(of_a_chunk, wording.for_the_model),
+            for_measuring=recipe_for(of_a_chunk, wording.in_keys),
+        )
+        return {self.output: recipe}
 
     def run(self, runner: Runner, df: DataFrame, recipes: Mapping[str, Recipe]) -> Result:
         requests = runner.requests(rows := runner.read(df, recipes))

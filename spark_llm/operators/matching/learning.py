@@ -64,9 +64,8 @@ class Learning:
         The unasked candidates are ranked by a frozen score, and each is asked about with the same probability. Then so
         is every one that scores at least as much as the second-lowest match that this has found. Suppose that `m` lost
         matches would break the promise. That needs the audit to see at most one of the `m + 1` lowest matches.
-        """
-        """It keeps the promise twice over: for pairs of rows, and for pairs of items.
 
+        It keeps the promise twice over: for pairs of rows, and for pairs of items.
         An item with a million rows would otherwise excuse the loss of every other match, or count as little as they.
         For the same reason, the matches between equal texts, which fill a self-join, excuse no loss.
         """

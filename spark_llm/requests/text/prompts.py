@@ -76,7 +76,7 @@ def read_row(recipe: Recipe, values: list[Any]) -> Row | None:
 
 
 def prompt_size(recipe: Recipe, row: Row, texts: list[str]) -> int:
-    """Returns the characters of text in the row's prompt, found without rendering it."""
+    """Counts the characters of text in the row's prompt, without rendering it."""
     system = row.options.get("system", recipe.options.get("system")) or ""
     if row.messages is not None:
         own = sum(map(len, texts)) + sum(len(str(turn)) for turn in row.messages if not _texts_of(turn))

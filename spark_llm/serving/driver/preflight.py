@@ -98,6 +98,7 @@ def _with_commits(spark: SparkSession, lease: Lease) -> Lease:
     if lease.spec.command is not None or lease.spec.commits:
         return lease
     pauses = repositories.pauses(lease.startup_timeout)
+    is_said = False
     while True:
         ((commits,),) = jobs.run_tasks(spark, partial(tasks.commits, lease), 1, "find the model's commit", timeout=120)
         if commits is not None:
@@ -107,7 +108,9 @@ def _with_commits(spark: SparkSession, lease: Lease) -> Lease:
                 f"Hugging Face has answered HTTP 429 for {lease.startup_timeout:g} s. Pass env={{'HF_TOKEN': ...}}, or "
                 "download the model beforehand and pass its folder."
             )
-        logger.info(repositories.RATE_IS_LIMITED)
+        if not is_said:
+            logger.info(repositories.RATE_IS_LIMITED)
+            is_said = True
         time.sleep(pause)
 
 

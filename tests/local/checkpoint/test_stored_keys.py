@@ -43,6 +43,8 @@ def test_better_wording_is_sent_for_new_rows_and_bills_no_stored_one(spark, tmp_
         (server,) = llm.servers()
         for name in ("extract", "long document", "classify", "join"):
             assert calls.as_lines(every_call[name](llm, checkpoint=path, max_requests=0)) == RESULTS[name]
+        names = [task.template for task in Checkpoint(spark, path).tasks().where("verb = 'extract'").collect()]
+        assert names == ["{text}"] * 2, "the long document's chunks and merges are now listed with it"
         control(server, "DELETE")
         every_call["extract"](llm)
         assert all(one["messages"][-1]["content"].endswith(" BETTER") for one in control(server)["recent"])
@@ -70,3 +72,15 @@ def test_a_calls_stages_are_one_task_and_are_forgotten_together(spark, llm, serv
     for task in saved.tasks().collect():
         saved.forget(task)
     assert not list(tmp_path.glob("spark-llm-format-3/*"))
+
+
+def test_forgetting_a_summary_leaves_the_answers_of_a_call_that_shares_its_parts_task(spark, llm, server, tmp_path):
+    df, saved = prompts(spark, [f"w{number} " * 20 for number in range(6)]), Checkpoint(spark, tmp_path)
+    common = {"checkpoint": tmp_path, "cache": False}
+    llm.generate(df, "{prompt}", **common)
+    llm.summarize(df, "{prompt}", "Sum up. [sim:tokens=9]", choices=["a", "b"], chunk_tokens=60, **common)
+    summary, generated = saved.tasks().collect()
+    assert (summary.verb, generated.verb) == ("summarize", "generate")
+    saved.forget(summary)
+    assert [task.verb for task in saved.tasks().collect()] == ["generate"]
+    llm.generate(df, "{prompt}", max_requests=0, **common)

@@ -46,7 +46,7 @@ def most_false_positives(positives: int, recall: float, precision: float, risk: 
 
 
 def draws_needed(rate: float, risk: float) -> int:
-    """Returns the fewest in which no miss at all would show a rate to be below `rate`."""
+    """Returns the fewest draws in which no miss at all would show a rate to be below `rate`."""
     return math.ceil(math.log(risk) / math.log(1 - min(rate, 0.99)))
 
 

@@ -66,7 +66,7 @@ class Weights:
         return matrices
 
     def for_search(self, texts: Sequence[str]) -> Matrix:
-        """Returns the product of two of these rows is the mean of their cosines."""
+        """Returns a row for each text. The product of two is the mean of their cosines."""
         return sparse.hstack(self.vectors(texts, SEARCHED), "csr") * np.float32(len(SEARCHED) ** -0.5)
 
 

@@ -84,7 +84,7 @@ class Heartbeats:
     def needs_newcomers(self) -> bool:
         """Returns whether an executor that has no supervisor could fill a group, or take over from a failed server."""
         with self._lock:
-            statuses = self._by_executor()
+            statuses = dict(self._by_executor())
             is_short = self.placement.vacancies(statuses) or (self._needs_peers and self.placement.is_hopeless)
         return bool(is_short) and self.placement.has_unheard_executors(statuses)
 

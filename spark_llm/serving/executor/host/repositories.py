@@ -104,7 +104,7 @@ def _source(adapter: Mapping[str, Any]) -> str:
 
 
 def served_names(spec: ServerSpec) -> tuple[str, ...]:
-    """Returns the model's, and then its adapters'."""
+    """Returns the model's names, and then its adapters'."""
     given = spec.engine_args.get("served_model_name") or spec.model
     return *([given] if isinstance(given, str) else given), *adapter_names(spec)
 

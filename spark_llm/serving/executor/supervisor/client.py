@@ -38,10 +38,7 @@ _TAKEOVERS = 3
 async def ensure(
     lease: Lease, executor: Executor, sender: Sender | None = None, *, needs_own: bool = False
 ) -> AsyncIterator[SupervisorClient]:
-    """Yields a client once a server is ready, and starts what is not running.
-
-    It gives a client once the server is ready, and starts what is not running.
-    """
+    """Yields a client once a server is ready, and starts what is not running."""
     sender = sender or Sender()
     client = SupervisorClient(lease, executor, sender, *await _greet(lease, executor, sender, needs_own))
     try:

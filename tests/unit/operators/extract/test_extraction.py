@@ -3,17 +3,24 @@
 import asyncio
 import json
 from decimal import Decimal
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from spark_llm.operators.extract import evidence
+from spark_llm.operators.extract import evidence, wording
 from spark_llm.operators.extract.fields import FieldSchema
 from spark_llm.operators.extract.merging import Piece, merged
 from spark_llm.operators.extract.quotes import Searchable
+from spark_llm.operators.extract.task import Extract
 from spark_llm.operators.extract.wording import for_the_model
+from spark_llm.requests.text.examples import Wording
 from spark_llm.schema.conversion import output_schema
+from spark_llm.serving.connectors import EndpointConnector
+from spark_llm.serving.driver.backends import Defaults
+from spark_llm.transport.messages import Address
+from tests.support import simulated_endpoint
 
 LINE = {"type": "object", "properties": {"item": {"type": "string"}, "price": {"type": "number"}}}
 INVOICE = {
@@ -110,3 +117,20 @@ def test_only_values_that_differ_and_are_in_the_text_go_to_the_model():
     )
     assert whole.value == {"vendor": "Acme", "total": 9, "po": "P1"}
     assert asked == [(("total",), [5, 9])]
+
+
+def test_another_wording_cuts_the_same_chunks(tmp_path, monkeypatch):
+    async def chunks(url):
+        (recipe,) = (
+            Extract(template="{text}", options={"schema": INVOICE})
+            .recipes(SimpleNamespace(columns=[]), Defaults())
+            .values()
+        )
+        async with EndpointConnector((Address(url),), None, 4).open() as transport:
+            return await recipe.answerer(transport).chunks([" ".join(f"w{number}" for number in range(2000))])
+
+    with simulated_endpoint(tmp_path, "--max-model-len", "400") as url:
+        before = asyncio.run(chunks(url))
+        monkeypatch.setattr(wording, "for_the_model", lambda schema, instruction: Wording(after=" longer" * 120))
+        assert asyncio.run(chunks(url)) == before
+    assert len(before) > 5

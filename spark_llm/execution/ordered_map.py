@@ -89,8 +89,8 @@ class OrderedMap(Generic[Item, Result]):
     ) -> Generator[list[Result], None, None]:
         """Yields each batch's results, in order.
 
-        With `flush`, a batch comes back in pieces, so that a reader who wants few results can end the run. It is called
-        before each wait.
+        With `flush`, a batch comes back in pieces, so that a reader who wants few results can end the run.
+        `flush` is called before each wait.
         """
         early = flush is not None
         pause, due = _FIRST_PAUSE, 0.0

@@ -170,7 +170,7 @@ def test_secrets_stay_private(spark):
         assert df.count() == len(df.collect())
         api = f"{spark.sparkContext.uiWebUrl}/api/v1/applications/{spark.sparkContext.applicationId}"
         shown = [
-            httpx.get(f"{api}/{page}", trust_env=False).raise_for_status().text
+            httpx.get(f"{api}/{page}", trust_env=False, timeout=60).raise_for_status().text
             for page in ("environment", "sql", "jobs")
         ]
         shown += [process.cmdline() for process in families(llm)]

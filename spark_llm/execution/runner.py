@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
-from pyspark.sql import Column, DataFrame, Row, SparkSession, Window
+from pyspark.sql import Column, DataFrame, Row, SparkSession
 from pyspark.sql import functions as F
 
 from spark_llm.checkpoint.executor_store import Store
@@ -278,7 +278,10 @@ class Runner:
         own = [f"c{at}" for at in range(len(rows.names))]
         is_asked = [f"{part.name('request')} != '{inputs.NO_VALUES}' as {part.name('is_asked')}" for part in parts]
         identities = [name for part in parts for name in part.identity]
-        frame = rows.frame.selectExpr(*own, *identities, *is_asked, f"{rows.row_hash} as hash")
+        hashed = [f"{rows.row_hash} as hash"]
+        if any(part.recipe.options.get("details") for part in parts):
+            hashed.append("monotonically_increasing_id() as position")
+        frame = rows.frame.selectExpr(*own, *identities, *is_asked, *hashed)
         for part, found in zip(parts, answers, strict=True):
             if part.number and part.number % _JOINS_IN_A_PLAN == 0:
                 frame = workspace.keep(frame)
@@ -287,7 +290,7 @@ class Runner:
             # A broadcast would bring the answers to the driver.
             frame = frame.join(found.hint("merge"), part.identity, "left")
             if part.recipe.options.get("details"):
-                frame = frame.withColumn(part.name("answer"), _reused_by_duplicates(part, found))
+                frame = _with_duplicates_reused(frame, rows.frame.selectExpr(*part.identity, *hashed), part)
         lacking = ", ".join(f"{part.name('is_asked')} and {part.name('is_found')} is null" for part in parts)
         is_missing = f"array_contains(array({lacking}), true) as is_missing"
         return frame.selectExpr(*own, *(part.name("answer") for part in parts), "1 as weight", "hash", is_missing)
@@ -383,10 +386,16 @@ class Runner:
         say("Done in %s. %s", duration(time.monotonic() - self._began), summary)
 
 
-def _reused_by_duplicates(part: Part, answers: DataFrame) -> Column:
-    """Returns the part's `details`, in which only one of the rows that share a request has paid for it."""
-    answer = F.col(part.name("answer"))
-    is_duplicate = F.row_number().over(Window.partitionBy(*part.identity).orderBy("hash")) > 1
-    if "decided_by" in answers.schema[part.name("answer")].dataType.names:  # type: ignore[attr-defined]
+def _with_duplicates_reused(frame: DataFrame, places: DataFrame, part: Part) -> DataFrame:
+    """Marks all but one of the rows that share a request as `reused`.
+
+    `places` has each row's request, `hash` and `position`. A window over `frame` would copy whole rows, and one huge
+    row would then exhaust the heap.
+    """
+    name, place = part.name("answer"), F.struct("hash", "position")
+    payers = places.groupBy(*part.identity).agg(F.min(place).alias("payer"), F.count("*").alias("rows"))
+    frame = frame.join(payers.where("rows > 1").drop("rows").hint("merge"), part.identity, "left")
+    answer, is_duplicate = F.col(name), F.col("payer").isNotNull() & (F.col("payer") != place)
+    if "decided_by" in frame.schema[name].dataType.names:  # type: ignore[attr-defined]
         is_duplicate &= answer["decided_by"] == "model"
-    return answer.withField("reused", answer["reused"] | is_duplicate)
+    return frame.withColumn(name, answer.withField("reused", answer["reused"] | is_duplicate)).drop("payer")

@@ -38,6 +38,7 @@ class Disk:
     """Stands in for a Folder."""
 
     spark = None
+    has_hadoop_access = True
 
     def __init__(self):
         self.commits, self.lists = {}, {}

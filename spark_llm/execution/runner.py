@@ -287,10 +287,12 @@ class Runner:
                 frame = workspace.keep(frame)
             renamed = [f"{name} as {part.name(name)}" for name in (*IDENTITY, "answer")]
             found = found.selectExpr(*renamed, f"true as {part.name('is_found')}")
+            if part.recipe.options.get("details"):
+                found = _with_payers(found, rows.frame.selectExpr(*part.identity, *hashed), part)
             # A broadcast would bring the answers to the driver.
             frame = frame.join(found.hint("merge"), part.identity, "left")
             if part.recipe.options.get("details"):
-                frame = _with_duplicates_reused(frame, rows.frame.selectExpr(*part.identity, *hashed), part)
+                frame = frame.withColumn(part.name("answer"), _reused_by_duplicates(part, found))
         lacking = ", ".join(f"{part.name('is_asked')} and {part.name('is_found')} is null" for part in parts)
         is_missing = f"array_contains(array({lacking}), true) as is_missing"
         return frame.selectExpr(*own, *(part.name("answer") for part in parts), "1 as weight", "hash", is_missing)
@@ -386,16 +388,20 @@ class Runner:
         say("Done in %s. %s", duration(time.monotonic() - self._began), summary)
 
 
-def _with_duplicates_reused(frame: DataFrame, places: DataFrame, part: Part) -> DataFrame:
-    """Marks all but one of the rows that share a request as `reused`.
+def _with_payers(answers: DataFrame, places: DataFrame, part: Part) -> DataFrame:
+    """Adds `payer` to each request that several rows share: the least `hash` and `position` of those in `places`.
 
-    `places` has each row's request, `hash` and `position`. A window over `frame` would copy whole rows, and one huge
-    row would then exhaust the heap.
+    Each step that the user's rows pass copies them, so a window over those would run out of heap on one huge row.
     """
-    name, place = part.name("answer"), F.struct("hash", "position")
-    payers = places.groupBy(*part.identity).agg(F.min(place).alias("payer"), F.count("*").alias("rows"))
-    frame = frame.join(payers.where("rows > 1").drop("rows").hint("merge"), part.identity, "left")
-    answer, is_duplicate = F.col(name), F.col("payer").isNotNull() & (F.col("payer") != place)
-    if "decided_by" in frame.schema[name].dataType.names:  # type: ignore[attr-defined]
+    payer = F.min(F.struct("hash", "position")).alias(part.name("payer"))
+    payers = places.groupBy(*part.identity).agg(payer, F.count("*").alias("rows")).where("rows > 1").drop("rows")
+    return answers.join(payers.hint("merge"), part.identity, "left")
+
+
+def _reused_by_duplicates(part: Part, answers: DataFrame) -> Column:
+    """Returns the part's `details`, in which only one of the rows that share a request has paid for it."""
+    answer, payer = F.col(part.name("answer")), F.col(part.name("payer"))
+    is_duplicate = payer.isNotNull() & (payer != F.struct("hash", "position"))
+    if "decided_by" in answers.schema[part.name("answer")].dataType.names:  # type: ignore[attr-defined]
         is_duplicate &= answer["decided_by"] == "model"
-    return frame.withColumn(name, answer.withField("reused", answer["reused"] | is_duplicate)).drop("payer")
+    return answer.withField("reused", answer["reused"] | is_duplicate)

@@ -58,13 +58,15 @@ def stage_facts(spark: Any, stage: int) -> StageFacts | None:
     """Reads a stage from the scheduler. Returns None once its jobs have ended, or where that cannot be read."""
     with suppress(Exception):
         found = _scheduled(spark, stage).get()
-        udfs = {
-            info.id(): info.numPartitions()
+        of_udfs = [
+            info
             for info in _each(found.latestInfo().rddInfos())
             if info.scope().isDefined() and info.scope().get().name() == _RUNS_A_PANDAS_UDF
-        }
+        ]
+        # One step of the plan makes two RDDs, which share its scope.
+        udfs = {info.scope().get().id(): info.numPartitions() for info in of_udfs}
         rdd, tasks = found.rdd().id(), found.latestInfo().numTasks()
-        first = min(udfs, default=rdd)
+        first = min((info.id() for info in of_udfs), default=rdd)
         return StageFacts(found.firstJobId(), rdd, found.numPartitions(), tasks, first, tuple(udfs.values()))
     return None
 

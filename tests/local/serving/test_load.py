@@ -13,21 +13,22 @@ from spark_llm.spark.session_settings import tuned
 from tests.support import answers, control, numbered, simulated, simulated_endpoint
 
 JOBS = {
-    "healthy": ({}, 220, 0),
-    "starved": ({}, 70, 0.2),
-    "short of cache": ({"kv_tokens": 700}, 110, 0),
-    "a few long answers": ({}, 3, 0),
+    "healthy": ({}, 12, 220, 0),
+    # Rows pile up while a worker starts. On a busy machine, those alone would fill a server of 12 for some seconds.
+    "starved": ({}, 48, 70, 0.2),
+    "short of cache": ({"kv_tokens": 700}, 16, 110, 0),
+    "a few long answers": ({}, 12, 3, 0),
 }
 
 
 def test_a_starved_server_and_one_short_of_cache_get_their_line_and_others_none(spark, caplog):
     def run(name):
-        sim, rows, pause = JOBS[name]
+        sim, sequences, rows, pause = JOBS[name]
         tokens = 1800 if rows == 3 else 100
         df = numbered(spark, rows, 1, f"[sim:tokens={tokens}] ")
         if pause:
             df = df.mapInPandas(lambda batches: (time.sleep(pause * len(one)) or one for one in batches), df.schema)
-        with simulated(spark, name, sim={"speed": 1, **sim}, engine_args={"max_num_seqs": 16 if sim else 12}) as llm:
+        with simulated(spark, name, sim={"speed": 1, **sim}, engine_args={"max_num_seqs": sequences}) as llm:
             df.select(llm.udf()(F.col("prompt"))).collect()
             return llm.stats(), llm._backend.monitor().progress._said
 

@@ -66,10 +66,12 @@ class Server:
         app.add_routes([web.get("/v1/models", self._models), web.get("/metrics", self._metrics)])
         app.add_routes([web.post(f"/{route.__name__}", _tokenizer(route)) for route in (api.tokenize, api.detokenize)])
         app.add_routes([web.route("*", "/sim", self._control)])
-        # Before 3.9, aiohttp always cancels the handler of a client that has gone.
-        cancelling: Json = {} if aiohttp.__version__.startswith("3.8.") else {"handler_cancellation": True}
+        is_old = aiohttp.__version__.startswith("3.8.")
+        cancelling: Json = {} if is_old else {"handler_cancellation": True}
         runner = web.AppRunner(app, access_log=None, keepalive_timeout=5, **cancelling)
         await runner.setup()
+        if is_old:
+            _cancel_handlers_of_lost_clients(runner.server)
         if options.uds:
             await web.UnixSite(runner, options.uds, backlog=2048).start()
         else:
@@ -203,3 +205,15 @@ class Server:
         if tokens := self._options.sim_kv_tokens:
             lines.append(f'vllm:cache_config_info{{engine="0",kv_cache_size_tokens="{tokens}"}} 1.0\n')
         return web.Response(text="".join(lines))
+
+
+def _cancel_handlers_of_lost_clients(server: Any) -> None:
+    """Drops a request whose client has gone, as vLLM does. aiohttp 3.8 has no option for that."""
+    forget = server.connection_lost
+
+    def connection_lost(connection: Any, error: BaseException | None = None) -> None:
+        if connection._task_handler:
+            connection._task_handler.cancel()
+        forget(connection, error)
+
+    server.connection_lost = connection_lost

@@ -195,7 +195,19 @@ def simulated_endpoint(folder, *flags, **sim):
         yield f"http://127.0.0.1:{port}"
 
 
-class _Mock(BaseHTTPRequestHandler):
+class JsonHandler(BaseHTTPRequestHandler):
+    def reply(self, status, body):
+        data = json.dumps(body).encode()
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(data)))
+        self.end_headers()
+        self.wfile.write(data)
+
+    def log_message(self, *arguments):
+        pass
+
+
+class _Mock(JsonHandler):
     def do_GET(self):
         self.reply(*(200, {"data": [self.server.model]}) if self.path == "/v1/models" else (404, {}))
 
@@ -209,16 +221,6 @@ class _Mock(BaseHTTPRequestHandler):
         if isinstance(said, str):
             said = {"message": {"content": said}, "finish_reason": "stop"}
         self.reply(*said if isinstance(said, tuple) else (200, {"choices": [said]}))
-
-    def reply(self, status, body):
-        data = json.dumps(body).encode()
-        self.send_response(status)
-        self.send_header("Content-Length", str(len(data)))
-        self.end_headers()
-        self.wfile.write(data)
-
-    def log_message(self, *arguments):
-        pass
 
 
 class _MockServer(ThreadingHTTPServer):

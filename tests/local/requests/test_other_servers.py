@@ -4,16 +4,16 @@ import json
 import re
 import threading
 from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import ThreadingHTTPServer
 
 import pytest
 from openai.types.chat.completion_create_params import CompletionCreateParamsNonStreaming
 
 from spark_llm import ConfigError, Endpoint
-from tests.support import answers, mock_server, of, prompts
+from tests.support import JsonHandler, answers, mock_server, of, prompts
 
 
-class Strict(BaseHTTPRequestHandler):
+class Strict(JsonHandler):
     def do_GET(self):
         listed = self.server.owner and self.path == "/v1/models"
         self.reply(*(200, {"data": [{"id": "listed", "owned_by": self.server.owner}]}) if listed else (404, {}))
@@ -36,16 +36,6 @@ class Strict(BaseHTTPRequestHandler):
             schema = body.get("response_format", {}).get("json_schema", {}).get("schema")
             text = json.dumps({"label": schema["properties"]["label"]["enum"][-1]}) if schema else "hello"
             self.reply(200, {"choices": [{"message": {"content": text}, "finish_reason": "stop"}]})
-
-    def reply(self, status, body):
-        data = json.dumps(body).encode()
-        self.send_response(status)
-        self.send_header("Content-Length", str(len(data)))
-        self.end_headers()
-        self.wfile.write(data)
-
-    def log_message(self, *arguments):
-        pass
 
 
 @contextmanager

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from spark_llm import ConfigError, Endpoint
-from tests.support import control, mock_server, sent, simulated_endpoint
+from tests.support import mock_server, sent, simulated_endpoint
 
 # It says a and Yes to everything, though less surely where they are wrong.
 LEANING = {
@@ -28,14 +28,6 @@ def url(tmp_path_factory):
     (labels := tmp_path_factory.mktemp("sim") / "labels.json").write_text(json.dumps(known))
     with simulated_endpoint(labels.parent, labels=labels) as found:
         yield found
-
-
-@pytest.fixture
-def llm(spark, url):
-    endpoint = Endpoint(url)
-    endpoint.udf()
-    control(url, "DELETE")
-    return endpoint
 
 
 def foods(spark, each, label=lambda word: word[0]):

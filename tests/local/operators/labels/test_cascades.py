@@ -6,7 +6,7 @@ import random
 import pytest
 from pyspark.sql import functions as F
 
-from spark_llm import ConfigError, Endpoint, InferenceError
+from spark_llm import ConfigError, InferenceError
 from tests.support import control, sent, simulated_endpoint
 
 TOPICS = {"food": "bread soup rice", "sport": "ball goal race", "money": "bank loan coin"}
@@ -39,14 +39,6 @@ def url(tmp_path_factory):
     (folder / "labels.json").write_text(json.dumps({**TRUTH, **FAINT, **RISKS}))
     with simulated_endpoint(folder, labels=folder / "labels.json") as found:
         yield found
-
-
-@pytest.fixture
-def llm(spark, url):
-    endpoint = Endpoint(url)
-    endpoint.udf()
-    control(url, "DELETE")
-    return endpoint
 
 
 def frame(spark, truth, more=()):

@@ -1,15 +1,21 @@
 import os
+import tempfile
 
+import pytest
 from hypothesis import settings
 
-# The tests keep both cores busy, so the optimising compiler never catches up, and takes a third of a JVM's time.
-# Without that compiler the code cache would get only 48 MB, which is tight for Spark.
-os.environ.setdefault(
-    "JAVA_TOOL_OPTIONS",
-    "-XX:TieredStopAtLevel=1 -XX:ReservedCodeCacheSize=240m -XX:+UseSerialGC "
-    "-XX:+UnlockDiagnosticVMOptions -XX:-BytecodeVerificationRemote "
-    "-Dspark.sql.codegen.cache.maxEntries=2000 -Dspark.sql.ui.explainMode=simple",
-)
+from tests.jvm import JAVA_OPTIONS
+
+os.environ.setdefault("JAVA_TOOL_OPTIONS", JAVA_OPTIONS)
 
 settings.register_profile("default", deadline=None, derandomize=bool(os.environ.get("CI")))
 settings.load_profile("default")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_run_folder():
+    """Two test runs on one host pretend to have the same GPUs, so neither may see the other's servers."""
+    # A socket's path is too short for pytest's own folders.
+    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:
+        os.environ["SPARK_LLM_RUN_DIR"] = folder
+        yield

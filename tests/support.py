@@ -48,8 +48,11 @@ BASE_CONF = {
     "spark.sql.session.timeZone": "UTC",
     "spark.log.level": "OFF",
 }
-if "COVERAGE_PROCESS_START" in os.environ:
-    BASE_CONF["spark.python.daemon.module"] = "covered_daemon"
+# For the sessions that run thousands of tiny tasks. The others keep Spark's own daemon, as users do.
+QUICK_WORKERS = {
+    "spark.python.daemon.module": "preloaded_daemon",
+    "spark.executorEnv.PYTHONPATH": str(ROOT / "tests/daemon"),
+}
 
 
 @contextmanager

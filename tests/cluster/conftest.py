@@ -1,7 +1,7 @@
 import pytest
 
 from spark_llm import ServerManager
-from tests.support import TWO_EXECUTORS, pretend_gpus, spark_session, with_word
+from tests.support import QUICK_WORKERS, TWO_EXECUTORS, pretend_gpus, spark_session, with_word
 
 
 @pytest.fixture(scope="package")
@@ -10,7 +10,7 @@ def spark(tmp_path_factory):
     conf = {**pretend_gpus(tmp_path_factory.mktemp("gpus")), "spark.ui.enabled": "true", "spark.ui.port": "0"}
     # Else an executor that was alone for a moment makes no second copies for a minute.
     conf["spark.storage.cachedPeersTtl"] = "1000"
-    with spark_session(TWO_EXECUTORS, {**conf, "spark.sql.shuffle.partitions": "4"}) as session:
+    with spark_session(TWO_EXECUTORS, {**conf, **QUICK_WORKERS, "spark.sql.shuffle.partitions": "4"}) as session:
         yield session
 
 

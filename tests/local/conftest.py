@@ -1,14 +1,18 @@
 import pytest
 
 from tests.laws import counting_model
-from tests.support import control, simulated, spark_session
+from tests.support import QUICK_WORKERS, control, simulated, spark_session
 
 CAPACITY = 16
 
 
 @pytest.fixture(scope="package")
 def spark():
-    with spark_session("local[8]", {"spark.sql.shuffle.partitions": "2"}) as session:
+    conf = {**QUICK_WORKERS, "spark.sql.shuffle.partitions": "2"}
+    # On a few rows, compiling a query takes longer than running it. The tests on clusters and on real vLLM compile.
+    conf.update({"spark.sql.codegen.factoryMode": "NO_CODEGEN", "spark.sql.codegen.wholeStage": "false"})
+    conf["spark.python.sql.dataFrameDebugging.enabled"] = "false"
+    with spark_session("local[8]", conf) as session:
         yield session
 
 

@@ -2,21 +2,31 @@
 
 from spark_llm.serving.vllm.known_failures import RULES
 
-print("""\
+COMMON = """
+    gpu_free_memory kv_too_small oom_loading host_memory driver_too_old no_device bf16_unsupported triton_no_compiler
+    hf_gated unsupported_architecture trust_remote_code no_chat_template max_len_above_derived nccl_shm disk_full
+""".split()  # noqa: SIM905
+
+print(f"""\
 # Troubleshooting
 
 <!-- Generated: python scripts/troubleshooting.py > docs/troubleshooting.md -->
 
-`ServerStartError` and `ServerLostError` carry the diagnosis of the server's log. For a log from elsewhere, run
-`spark-llm diagnose FILE`, or call `spark_llm.diagnose(text)`. Where the log has the figures, the fix quotes them.
-A failure that no rule knows has the kind `unknown`, and its first real exception as the evidence.
+```sh
+spark-llm doctor Qwen/Qwen3-8B    # before a start: checks the cluster and the model
+spark-llm diagnose server.log     # after one: says why a vLLM server failed, and what to change
+```
 
-Six kinds are provoked on real vLLM by the tests: `bad_argument`, `bad_local_path`, `kv_too_small`,
-`max_len_above_derived`, `trust_remote_code` and `unsupported_architecture`. The others follow vLLM's source and
-its users' reports.
+`ServerStartError` and `ServerLostError` carry that diagnosis, with the log's own figures. It knows {len(RULES)} kinds of failure, which
+are all in `spark_llm/serving/vllm/known_failures.py`. Any other has the kind `unknown`, and its first real exception as the evidence.
+For a row that failed, see [`details`](api.md#details).
+
+These are the common ones.
 
 | Kind | The log says | Cause | Fix |
 |---|---|---|---|""")
-for rule in RULES:
+by_kind = {rule.kind: rule for rule in RULES}
+for rule in (by_kind[kind] for kind in COMMON):
     cells = f"`{rule.kind}`", f"`{rule.phrases[0].strip()}`", rule.cause, rule.fix
     print("|", " | ".join(cell.replace("|", "\\|") for cell in cells), "|")
+print("\nThe tests provoke six kinds on real vLLM. The others follow vLLM's source and its users' reports.")

@@ -69,6 +69,8 @@ class Stats(Table):
     history: tuple[Sample, ...] = field(default=(), repr=False, compare=False)
     forwarded: int = 0
     """Requests that waited on one executor, and were answered by another's server."""
+    withheld_values: int = 0
+    """Values of `extract` that the text does not support, or that are less likely than `min_probability`."""
 
     @classmethod
     def from_counts(cls, counts: Mapping[str, int]) -> Stats:
@@ -94,6 +96,7 @@ class Stats(Table):
             *([("skipped", f"{self.skipped:,}")] if self.skipped else []),
             *([("decided by the classifier", f"{self.classifier_rows:,}")] if self.classifier_rows else []),
             ("errors", errors or "none"),
+            *([("withheld values", f"{self.withheld_values:,}")] if self.withheld_values else []),
             ("cut off", f"{self.cut_off:,}"),
             *([("truncated", f"{self.truncated:,}")] if self.truncated else []),
             ("prompt tokens", f"{self.prompt_tokens:,}"),

@@ -139,6 +139,9 @@ class Verbs:
         output: str = "fields",
         instruction: str | None = None,
         evidence: bool = False,
+        composed: Sequence[str] | None = None,
+        min_probability: float | None = None,
+        max_withheld_rate: float = 0.9,
         chunk_tokens: int | None = None,
         checkpoint: Location = None,
         checkpoint_interval: float = 180.0,
@@ -147,8 +150,9 @@ class Verbs:
     ) -> DataFrame:
         """Runs now and returns `df` with the fields of `schema` that each row's text states, however long it is.
 
-        The model is shown each field's name, type and description. With `evidence`, a column `<output>_evidence` has
-        each value's quote and its place in the text. A request holds at most `chunk_tokens` of text.
+        A value is null unless the text supports it, or its field is `composed`. So is one that is less likely than
+        `min_probability`. With `evidence`, a column `<output>_evidence` has each value's quote and place, and whether
+        it was kept. The call stops if a field is withheld in more than `max_withheld_rate` of its first rows.
 
             llm.extract(df, "{invoice}", "vendor string COMMENT 'who issued it', total double", evidence=True)
         """
@@ -159,6 +163,9 @@ class Verbs:
             output=output,
             instruction=instruction,
             evidence=evidence,
+            composed=composed,
+            min_probability=min_probability,
+            max_withheld_rate=max_withheld_rate,
             chunk_tokens=chunk_tokens,
             options={**options, "schema": schema},
         )

@@ -29,6 +29,10 @@ class Store:
         """Returns an array of the keys under which older formats may hold a row's answer."""
         return None
 
+    def has_answers(self, part: Part) -> bool:
+        """Returns whether an earlier call has stored any for the part's task."""
+        return False
+
     def lookup(self, part: Part, wanted: DataFrame, count: int) -> DataFrame | None:
         """Returns one record for each request of `wanted` that an earlier call has answered.
 

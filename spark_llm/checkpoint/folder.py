@@ -1,4 +1,4 @@
-"""A checkpoint's folders, and reading and writing Parquet in them. docs/checkpoints.md has the layout."""
+"""A checkpoint's folders, and reading and writing Parquet in them. The package's docstring has the layout."""
 
 from __future__ import annotations
 

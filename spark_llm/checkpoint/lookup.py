@@ -42,6 +42,7 @@ def is_valid(recipe: Recipe, info: ServerInfo) -> str:
     if not recipe.is_repeatable:  # another draw may do better
         rules.append("not coalesce(error_kind in ('invalid_output', 'cut_off'), false)")
     rules.append(f"(call is not null or not coalesce({_misjudged_by_earlier_releases(recipe)}, false))")
+    rules += [f"({need})" for need in recipe.needs_of_records]
     # An error that came about without one of these may not come again.
     musts = [(one, "true") for one in recipe.conditions if one.startswith(STAND_IN)]
     if info.route and not info.version:

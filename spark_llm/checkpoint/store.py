@@ -21,6 +21,7 @@ from spark_llm.checkpoint.legacy import older_formats
 from spark_llm.display import counted
 from spark_llm.errors import ConfigError, SparkLLMError, first_line
 from spark_llm.log import logger
+from spark_llm.requests.frames import inputs
 from spark_llm.requests.frames.columns import RECORD
 from spark_llm.requests.frames.parts import Part, RowValues
 from spark_llm.serving.driver.backends import Deployment
@@ -108,9 +109,14 @@ class CheckpointStore(Store):
     def earlier_keys(self, part: Part, values: RowValues) -> Column | None:
         self._sources[part] = self._older.sources(part.recipe) if self._task(part).trusts_older_formats else []
         keys = [self._older.key(source, values, part.recipe) for source in self._sources[part]]
-        if part.recipe.key_fields and self._task(part).commits.live:  # some answers are under the row as it was written
-            keys.append(F.sha2(F.concat(F.lit(part.task), values.keyed), 256))
+        if part.recipe.earlier_key_fields and self._task(part).commits.live:
+            keyed = inputs.request(part.recipe, [*map(inputs.named, part.recipe.earlier_key_fields)], values.options)
+            keys.append(F.sha2(F.concat(F.lit(part.task), keyed), 256))
         return F.array(*keys) if keys else None
+
+    def has_answers(self, part: Part) -> bool:
+        # A task that has some is listed and forgotten with the call from now on.
+        return bool(Commits(self._folder, part.task).live and self._task(part))
 
     def lookup(self, part: Part, wanted: DataFrame, count: int) -> DataFrame | None:
         task, found = self._task(part), []
@@ -120,7 +126,7 @@ class CheckpointStore(Store):
                 stored = stored.where("error_kind is null")
             found.append(lookup.only_wanted(stored, wanted.select("key"), count))
         earlier = [self._older.read(source, part.recipe) for source in self._sources[part]]
-        earlier += [stored] if part.recipe.key_fields and task.commits.live else []
+        earlier += [stored] if part.recipe.earlier_key_fields and task.commits.live else []
         for number, records in enumerate(earlier):
             keys = wanted.selectExpr("key as new_key", "max_tokens as new_limit", f"earlier_keys[{number}] as key")
             old = lookup.only_wanted(records, keys.select("key"), count)
@@ -188,7 +194,7 @@ class CheckpointStore(Store):
             logger.warning("The result is kept on the executors, so write it out soon. %s", first_line(error))
             return super().secure(result)
         file_system.remove_at_exit(self._folder.spark, self._folder.path_of(place))
-        # An overwrite of the folder above deletes the copy before it reads the result.
+        # An overwrite of the folder above deletes the copy before it reads the result. Connect keeps no second copy.
         return executor_copies.cached(copy) if self._may_be_overwritten else copy
 
     def open_calls(self) -> set[str]:

@@ -119,6 +119,8 @@ class Result:
     shown: DataFrame | None = None
     """What the call returns, where that is not `table()`."""
     needs_every_row: bool = field(default=False, kw_only=True)
+    counts: Mapping[str, int] = field(default_factory=dict, kw_only=True)
+    """The verb's own figures."""
 
     def table(self, where: Column | None = None, new: Mapping[str, Column] | None = None) -> DataFrame:
         """Returns the user's rows with the new columns: by default each one's value, or its details if they were asked

@@ -76,6 +76,8 @@ class Rows:
     extras: Sequence[str]
     row_hash: str
     checksum: Checksum
+    typical_bytes: float
+    """The size of the first part's request that a random byte belongs to."""
 
 
 @dataclass(frozen=True)
@@ -115,8 +117,8 @@ class Tally:
     """What a call adds to `stats()`."""
 
     counts: Counter[str]
-    refused_rows: int = 0
-    """Those that failed before they became a request."""
+    rows_without_request: int = 0
+    """Those that are not reused although no request was theirs: they failed before, or were paid for in parts."""
 
 
 class Runner:
@@ -175,17 +177,18 @@ class Runner:
 
     def ask(self, stage: Stage) -> Answered:
         """Gets an answer for each of a stage's rows, from the store or else from the model."""
-        rows, sent_before = self.read(stage.rows, {stage.column: stage.recipe}), self._sending.sent.requests
-        self.resolve(requests := self.requests(rows))
+        rows = self.read(stage.rows, {stage.column: stage.recipe})
+        self.resolve(requests := self.requests(rows), counts_as_rows=stage.counts_as_rows)
         self._stages += requests.parts
-        if not stage.counts_as_rows:
-            self._sent_aside += self._sending.sent.requests - sent_before
+        return Answered(self.answered(rows, requests, stage.column), requests.rows)
+
+    def answered(self, rows: Rows, requests: Requests, column: str) -> DataFrame:
+        """Returns rows of one part whose requests have been resolved, with their `details` in a last column."""
         (part,) = requests.parts
         frame = self.joined(rows, [self.answers(requests, part)])
         changed = F.raise_error(as_raised_in_task(SparkLLMError(CHANGED)))
         answer = F.when(F.col("is_missing"), changed).otherwise(F.col(part.name("answer")))
-        frame = frame.select(*(f"c{at}" for at in range(len(rows.names))), answer).toDF(*rows.names, stage.column)
-        return Answered(frame, requests.rows)
+        return frame.select(*(f"c{at}" for at in range(len(rows.names))), answer).toDF(*rows.names, column)
 
     def read(self, df: DataFrame, recipes: Mapping[str, Recipe], extras: Mapping[str, Column] | None = None) -> Rows:
         """Copies the input, since rand() or an unordered limit would give other rows a second time.
@@ -197,10 +200,12 @@ class Runner:
         own = [f"c{at}" for at in range(len(df.columns))]
         row_hash = sql_row_hash(frame, [*own, *(name for part in parts for name in part.identity)])
         size = " + ".join(f"sum(octet_length({part.name('request')}) + {_BYTES_A_ROW})" for part in parts)
-        found = self.workspace.totals(frame, rows="count(*)", hashes=f"sum({row_hash})", size=size)
+        own_size = f"double(octet_length({parts[0].name('request')}))"
+        typical = f"try_divide(sum(pow({own_size}, 2)), sum({own_size}))"
+        found = self.workspace.totals(frame, rows="count(*)", hashes=f"sum({row_hash})", size=size, typical=typical)
         self.workspace.fit_to(found.size or 0, self.deployment.capacity.slots)
-        checksum = Checksum(found.rows, found.hashes or 0)
-        return Rows(frame, df.columns, dict(zip(recipes, parts, strict=True)), list(extras or ()), row_hash, checksum)
+        by_name, checksum = dict(zip(recipes, parts, strict=True)), Checksum(found.rows, found.hashes or 0)
+        return Rows(frame, df.columns, by_name, list(extras or ()), row_hash, checksum, found.typical or 0)
 
     def requests(self, rows: Rows) -> Requests:
         """Merges equal rows, and looks each up in the store."""
@@ -229,22 +234,25 @@ class Runner:
             return None
         return found.selectExpr(f"{part.number} as part", *IDENTITY, f"struct({', '.join(RECORD)}) as stored")
 
-    def resolve(self, requests: Requests, some: DataFrame | None = None) -> None:
+    def check_max_requests(self, more: int) -> None:
+        """Raises OverMaxRequests if the call may not send so many more."""
+        sent, limit = self._sending.sent.requests, self._settings.max_requests
+        if more and limit is not None and sent + more > limit:
+            so_far = f", after the {sent:,} that it has sent" if sent else ""
+            raise OverMaxRequests(
+                f"The call needs {counted(more, 'more request' if sent else 'request')}{so_far}, and "
+                f"max_requests={limit}. Raise that, or find out with llm.estimate() why there are so many."
+            )
+
+    def resolve(self, requests: Requests, some: DataFrame | None = None, *, counts_as_rows: bool = True) -> None:
         """Sends the requests that have no answer: all of them, or those among `some` rows of their frame."""
-        load = requests.load
+        load, sent = requests.load, self._sending.sent.requests
         if some is not None and load.requests:
             load = plan.Load.of(*self.workspace.totals(some, **plan.MEASURES))
         if not load.requests:
             return
         self.store.explain(requests.parts, load.requests)
-        sent, limit = self._sending.sent.requests, self._settings.max_requests
-        needs_requests = any(part.recipe.needs_a_request for part in requests.parts)
-        if needs_requests and limit is not None and sent + load.requests > limit:
-            so_far = f", after the {sent:,} that it has sent" if sent else ""
-            raise OverMaxRequests(
-                f"The call needs {counted(load.requests, 'more request' if sent else 'request')}{so_far}, and "
-                f"max_requests={limit}. Raise that, or find out with llm.estimate() why there are so many."
-            )
+        self.check_max_requests(load.requests)
         if not sent and self._settings.checkpoint is None and self.workspace.cluster.can_resize:
             logger.warning(
                 "This cluster can shrink, and without a checkpoint the answers live only on its executors. "
@@ -253,9 +261,18 @@ class Runner:
         self.store.prepare(requests.parts)
         unanswered = (requests.frame if some is None else some).where("request is not null")
         self._sending.send(unanswered, load, requests.parts)
+        if not counts_as_rows:
+            self._sent_aside += self._sending.sent.requests - sent
 
     def answers(self, requests: Requests, part: Part) -> DataFrame:
         """Returns IDENTITY, and the `details` as `answer`, for each request of a part that has an answer so far."""
+        return self.as_details(corrections.corrected(self.records(requests, part), part.recipe), part.recipe)
+
+    def as_details(self, records: DataFrame, recipe: Recipe) -> DataFrame:
+        return records.select(*IDENTITY, columns.details(recipe, self.store.open_calls()).alias("answer"))
+
+    def records(self, requests: Requests, part: Part) -> DataFrame:
+        """Returns the record of each request of a part that has one so far, and whether it `is_stored`."""
         records = [new.selectExpr(*RECORD, "false as is_stored") for new in self.store.committed(part)]
         if "stored" in requests.frame.columns:
             stored = requests.frame.where(f"part = {part.number} and stored is not null")
@@ -263,9 +280,7 @@ class Runner:
         if not records:
             nulls = [f"cast(null as {kind}) as {name}" for name, kind in RECORD.items()]
             records.append(self._spark.range(0).selectExpr(*nulls, "false as is_stored"))
-        return corrections.corrected(union(records), part.recipe).select(
-            *IDENTITY, columns.details(part.recipe, self.store.open_calls()).alias("answer")
-        )
+        return union(records)
 
     def failure(self, recipe: Recipe, error: Column, subject: Column) -> Column:
         """Returns the `details` of a failure that is no one request's. `subject` names it alike on every night."""
@@ -297,14 +312,21 @@ class Runner:
         is_missing = f"array_contains(array({lacking}), true) as is_missing"
         return frame.selectExpr(*own, *(part.name("answer") for part in parts), "1 as weight", "hash", is_missing)
 
-    def attach(self, rows: Rows, answers: Sequence[DataFrame], *, refused_rows: int = 0) -> Result:
-        """Finishes a call that adds columns. `answers` has a frame for each part, and `refused_rows` is Tally's."""
+    def attach(
+        self,
+        rows: Rows,
+        answers: Sequence[DataFrame],
+        *,
+        rows_without_request: int = 0,
+        counts: Mapping[str, str] | None = None,
+    ) -> Result:
+        """Finishes a call that adds columns. `answers` has a frame for each part; see also Tally and `finish`."""
 
         def tally(outcomes: Sequence[Outcome]) -> Tally:
-            return Tally(sum((outcome.counts for outcome in outcomes), Counter()), refused_rows)
+            return Tally(sum((outcome.counts for outcome in outcomes), Counter()), rows_without_request)
 
         new = {name: (part, part.recipe.options) for name, part in rows.parts.items()}
-        return self.finish(self.joined(rows, answers), rows.names, new, rows.checksum, tally)
+        return self.finish(self.joined(rows, answers), rows.names, new, rows.checksum, tally, counts)
 
     def finish(
         self,
@@ -313,9 +335,13 @@ class Runner:
         new: Mapping[str, tuple[Part, Options]],
         seen: Checksum,
         tally: Callable[[Sequence[Outcome]], Tally],
+        counts: Mapping[str, str] | None = None,
     ) -> Result:
-        """Secures a frame as `joined` gives it, checks that it stands for the rows that were read, and counts."""
-        aggregates = {"rows": "sum(weight)", "hashes": "sum(hash)", "missing": "count_if(is_missing)"}
+        """Secures a frame as `joined` gives it, checks that it stands for the rows that were read, and counts.
+
+        `counts` are the verb's own figures for `stats()`, as aggregates in SQL.
+        """
+        aggregates = {"rows": "sum(weight)", "hashes": "sum(hash)", "missing": "count_if(is_missing)", **(counts or {})}
         for number, (_, options) in enumerate(new.values()):
             answer = f"answer_{number}"
             if not options.get("details"):  # the text would be there twice
@@ -332,9 +358,10 @@ class Runner:
             self.verdicts.without_accepted(Outcome.of(found[answer], options), secured, answer, part, options)
             for answer, (part, options) in answers.items()
         ]
-        self.conclude(outcomes, tally(outcomes))
+        own_counts, usual = Counter({name: found[name] or 0 for name in counts or ()}), tally(outcomes)
+        self.conclude(outcomes, Tally(Counter({**usual.counts, **own_counts}), usual.rows_without_request))
         shown = secured.withColumns({answer: F.col(answer).dropFields("origin") for answer in answers})
-        return Result(shown, names, {name: options for name, (_, options) in new.items()}, outcomes)
+        return Result(shown, names, {name: options for name, (_, options) in new.items()}, outcomes, counts=own_counts)
 
     def part_of(self, recipe: Recipe) -> Part:
         (part,) = parts_of({"answer": recipe}, self.deployment.info.identity)
@@ -365,7 +392,7 @@ class Runner:
             counted_in_result["rows"]
             - counted_in_result["skipped"]
             - counted_in_result["classifier_rows"]
-            - tally.refused_rows
+            - tally.rows_without_request
         )
         sent_for_rows = sent.requests - self._sent_aside
         counted_in_result["reused_rows"] += max(0, with_request - sent_for_rows) + min(sent.cached, sent_for_rows)

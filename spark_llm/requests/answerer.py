@@ -22,6 +22,7 @@ Form = TypeVar("Form")
 
 _encode = msgspec.json.Encoder(decimal_format="number").encode
 
+TOO_MUCH_TEXT = f"The row's prompt has over {limits.ROW_CHARACTERS:,} characters. Split it into several rows."
 _WHAT_HAPPENED = {
     "timeout": "The request timed out",
     "server_error": "The server kept failing on this row",
@@ -163,10 +164,7 @@ def check_size(characters: int) -> None:
 
 
 def too_much_text() -> RowError:
-    return RowError(
-        "too_long",
-        f"The row's prompt has over {limits.ROW_CHARACTERS:,} characters. Split it, or try truncate=True.",
-    )
+    return RowError("too_long", TOO_MUCH_TEXT)
 
 
 def incomplete(what: str) -> Refused:

@@ -8,6 +8,7 @@ from typing import Any
 
 from spark_llm.errors import RowError
 from spark_llm.requests.answer import Answer
+from spark_llm.requests.answerer import TOO_MUCH_TEXT
 from spark_llm.requests.conditions import Conditions
 from spark_llm.requests.recipe import Recipe
 from spark_llm.stats import row_failure
@@ -37,6 +38,7 @@ class Answering:
         self._conditions = conditions
         self._context = transport.info.max_model_len
         self._raises = recipe.options.get("on_error") == "raise"
+        self._takes_truncate = recipe.takes_truncate
         self.width = self._answerer.width
 
     async def answer(self, rows: Sequence[Any]) -> list[Answer]:
@@ -59,6 +61,8 @@ class Answering:
                     self._check_value(answer.value)
                 except RowError as error:
                     answer.fail(error)
+            if answer.error_message == TOO_MUCH_TEXT and self._takes_truncate:
+                answer.error_message += " Or try truncate=True."
             if self._raises and answer.error:
                 raise row_failure(**answer.error)
             if self._conditions:

@@ -52,9 +52,11 @@ class Recipe(ABC):
     """Whether a text that the server finds too long is asked about in parts."""
     key_fields: ClassVar[tuple[str, ...]] = ()
     """The columns that go into a row's key, where those are not `fields`."""
+    earlier_key_fields: ClassVar[tuple[str, ...]] = ()
+    """The columns by which an earlier release made the key. Its answers are still looked up."""
     most_characters: ClassVar[int] = limits.ROW_CHARACTERS
-    needs_a_request: ClassVar[bool] = True
-    """False where most rows are answered without one. Those do not count towards `max_requests`."""
+    takes_truncate: ClassVar[bool] = True
+    """Whether an error may advise that option."""
     escapes_markup: ClassVar[bool] = False
     """Whether chat markup in a value is sent as text. The releases of formats 1 and 2 sent it as it was."""
     columns_of_older_formats: ClassVar[Mapping[str, str]] = {}
@@ -113,6 +115,11 @@ class Recipe(ABC):
     def conditions(self) -> list[str]:
         """What all of its answers rest on besides their keys."""
         return ["validators"] if self.schema and self.schema.pickled_model else []
+
+    @property
+    def needs_of_records(self) -> list[str]:
+        """In SQL, what a stored record must have to serve this call, although it may serve others without."""
+        return []
 
     def as_a(self, kind: type[Kind], **changes: Any) -> Kind:
         """Returns a recipe of another class, with the fields that the two share."""

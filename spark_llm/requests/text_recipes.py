@@ -86,7 +86,9 @@ def text_recipe(
         if synonyms:
             pairs = [(prompt, synonyms.get(examples.text_of(answer).lower(), answer)) for prompt, answer in pairs]
         prompts = [(wording or Wording()).round(prompt, template) for prompt, _ in pairs]
-        shots = list(zip(prompts, _answers([answer for _, answer in pairs], typed, options, defaults), strict=True))
+        shots = list(
+            zip(prompts, example_answers([answer for _, answer in pairs], typed, options, defaults), strict=True)
+        )
     columns = (*per_row.values(), *map(inputs.as_column, images if isinstance(images, list | tuple) else [images]))
     recipe = TextRecipe(
         options,
@@ -103,7 +105,10 @@ def text_recipe(
     return recipe
 
 
-def _answers(given: Sequence[Any], schema: OutputSchema | None, options: Options, defaults: Defaults) -> list[str]:
+def example_answers(
+    given: Sequence[Any], schema: OutputSchema | None, options: Options, defaults: Defaults
+) -> list[str]:
+    """Returns the examples' answers as the model must write them."""
     is_other_server = defaults.server and defaults.server.version is None and options.get("chat") is not False
     if schema:
         texts = [examples.json_of(answer, schema, number) for number, answer in enumerate(given, 1)]

@@ -11,9 +11,12 @@ import zlib
 from typing import Any
 
 from spark_llm.schema.grammar import TIME_PATTERNS
+from spark_llm.schema.nodes import non_null, or_null, takes_null
 
 _DIRECTIVE = re.compile(r"\[sim:(\w+)(?:=([^\]]*))?\]")
 _SAYING = re.compile(r"\[sim:say\](.*)", re.S)
+_EXTRACTING = "give JSON with"
+_NUMBER, _DATE = re.compile(r"(?<![\d.,-])\d{1,2}(?![\d-]|[.,]\d)"), re.compile(r"\d{4}-\d\d-\d\d")
 _EXAMPLES = {"date": "2024-02-29", TIME_PATTERNS["date-time"]: "2024-02-29T12:30:00Z", TIME_PATTERNS["time"]: "12:30"}
 
 
@@ -36,7 +39,8 @@ def say(prompt: str, body: dict[str, Any]) -> str:
     form = body.get("response_format") or {}
     in_format = form.get("json_schema", {}).get("schema") or form.get("format", {}).get("json_schema")
     if schema := in_format or constraint.get("json") or body.get("guided_json"):
-        return json.dumps(instance(schema, prompt))
+        document, _, request = prompt.rpartition("\n\n")
+        return json.dumps(stated(schema, document) if _EXTRACTING in request else instance(schema, prompt))
     if labels := constraint.get("choice"):
         return str(labels[zlib.crc32(prompt.encode()) % len(labels)])
     if body.get("temperature", 1):
@@ -79,6 +83,30 @@ def instance(schema: dict[str, Any], prompt: str) -> Any:
     if kind == "string":
         return _EXAMPLES.get(schema.get("format") or schema.get("pattern", ""), prompt[: schema.get("maxLength")])
     return True if kind == "boolean" else None
+
+
+def stated(schema: dict[str, Any], document: str) -> Any:
+    """Returns a value that a document supports: its first words, its first small number or its first date.
+
+    Where it has none, a field is null if it may be, and a list is empty.
+    """
+    main = non_null(schema)
+    if properties := main.get("properties"):
+        value = {name: stated(part, document) for name, part in properties.items()}
+        for name in properties:
+            own = value.get(name.removesuffix("_quote"), "")
+            if name.endswith("_quote") and (own is None or type(own) is int or _DATE.match(str(own))):
+                value[name] = None if own is None else str(own)[:10]
+        return value
+    if "items" in main:
+        item = stated(or_null(main["items"]), document)
+        return [] if item is None else [item]
+    value = instance(main, " ".join(document.split()[:4]))
+    if "enum" in main or not (type(value) is int or value in _EXAMPLES.values()):
+        return value
+    if found := (_NUMBER if type(value) is int else _DATE).search(document):
+        return int(found[0]) if type(value) is int else found[0] + ("T00:00" if "T" in value else "")
+    return None if takes_null(schema) else value
 
 
 def embedding(text: str, dimensions: int) -> list[float]:

@@ -112,7 +112,7 @@ def test_two_groups_of_two_lose_a_head_and_a_follower_and_no_row(cluster):
 DRIVER = """
 import pytest
 from spark_llm import ConfigError
-from spark_llm.cli import output_checks
+from spark_llm.cli.files import output_checks
 from spark_llm.cli.files.places import Place
 
 os.environ["SPARK_LOCAL_IP"] = "10.77.0.1"

@@ -47,7 +47,7 @@ class RequestRecipe(Recipe):
 
     name = "batch"
     key_fields = ("url", "sorted_body", "problem")
-    arguments = ("url", "body", "problem")
+    arguments = earlier_key_fields = ("url", "body", "problem")
     result = Shape("string")
     stored_as = "text"
     is_greedy = False

@@ -38,7 +38,7 @@ _VERB_OF_ARGUMENT = {
     **dict.fromkeys(("right", "how"), "join"),
     **dict.fromkeys(("candidates", "on"), "deduplicate"),
     "labels": "classify",
-    "evidence": "extract",
+    **dict.fromkeys(("evidence", "composed", "min_probability", "max_withheld_rate"), "extract"),
     "instruction": "summarize",
     **dict.fromkeys(("recall", "precision", "probability", "threshold"), "filter"),
 }

@@ -1,1 +1,3 @@
-"""`extract`: what the model is told and asked for, the check of its quotes, and the merging of a document's chunks."""
+"""`extract`. Requests get *readings*: the model's replies about a document or its chunks, which a checkpoint stores.
+A pass without requests then checks each value against the text, and merges the chunks.
+"""

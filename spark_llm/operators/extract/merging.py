@@ -1,90 +1,180 @@
-"""One answer from those for a document's chunks."""
+"""One value from those of a document's chunks."""
 
 from __future__ import annotations
 
-import asyncio
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-from msgspec.structs import replace
-
-from spark_llm.operators.extract.evidence import Trace
-from spark_llm.operators.extract.fields import Path, leaves
-from spark_llm.schema.json_text import as_text
+from spark_llm.operators.extract.doubts import Doubts, essence
+from spark_llm.operators.extract.support.excerpt import Place
+from spark_llm.operators.extract.support.tracing import Path, Trace, Tree, traces_in
+from spark_llm.schema.nodes import Json, non_null, schema_at
 
 
 @dataclass(frozen=True)
 class Piece:
-    """What one chunk says about a value. Its traces' paths begin at that value."""
+    """What one chunk says about a value."""
 
-    value: Any
-    traces: Sequence[Trace]
-    repeats_until: int = 0
-    """The offset up to which the chunk repeats the one before it."""
+    tree: Tree
+    repeated: Sequence[Place]
+    """The places that the chunk before it has too."""
 
-    def inside(self, step: str | int) -> Piece:
-        value = None if self.value is None else self.value.get(step) if isinstance(step, str) else self.value[step]
-        own = [replace(trace, path=trace.path[1:]) for trace in self.traces if trace.path[:1] == (step,)]
-        return Piece(value, own, self.repeats_until)
+    def inside(self, name: str) -> Piece:
+        return replace(self, tree=self.tree.get(name) if isinstance(self.tree, dict) else None)
 
-    def under(self, step: str | int) -> list[Trace]:
-        return [replace(trace, path=(step, *trace.path)) for trace in self.traces]
-
-    @property
-    def is_in_the_text(self) -> bool:
-        return any(trace.start is not None for trace in self.traces)
+    def repeats(self, place: Place) -> bool:
+        return any(place.overlaps(one) for one in self.repeated)
 
 
-Decide = Callable[[Path, Sequence[Piece]], Awaitable[Piece]]
-"""Chooses among different values of one field."""
+def merged(pieces: Sequence[Piece], node: Json, doubts: Doubts, path: Path = ()) -> Tree:
+    """Merges the chunks' values, which are in the document's order. While a doubt is open, the first value stands."""
+    trees = [piece.tree for piece in pieces if piece.tree is not None]
+    if not trees:
+        return None
+    if isinstance(trees[0], list):
+        return _merged_list(pieces, node, doubts, path)
+    if isinstance(trees[0], Trace):
+        rivals = _rivals(trees)
+        return (doubts.choose(path, rivals) if len(rivals) > 1 else None) or next(iter(rivals), trees[0])
+    names = list(dict.fromkeys(name for tree in trees for name in tree))
+    if path and non_null(node).get("properties"):
+        pieces, doubts = _of_one_thing(pieces, names, doubts, path)
+    return {
+        name: merged([piece.inside(name) for piece in pieces], schema_at(node, name), doubts, (*path, name))
+        for name in names
+    }
 
 
-async def merged(pieces: Sequence[Piece], decide: Decide, path: Path = ()) -> Piece:
-    """Merges the chunks' values into one. `pieces` are in the document's order."""
-    given = [piece.value for piece in pieces if piece.value is not None]
-    if given and isinstance(given[0], dict):
-        names = list(dict.fromkeys(name for value in given for name in value))
-        each = await asyncio.gather(
-            *(merged([piece.inside(name) for piece in pieces], decide, (*path, name)) for name in names)
-        )
-        traces = [trace for name, one in zip(names, each, strict=True) for trace in one.under(name)]
-        return Piece({name: one.value for name, one in zip(names, each, strict=True)}, traces)
-    if given and isinstance(given[0], list):
-        items = _joined(pieces)
-        return Piece(
-            [item.value for item in items], [trace for at, item in enumerate(items) for trace in item.under(at)]
-        )
-    stated = [piece for piece in pieces if piece.value is not None and piece.value != ""]
-    # A value that its own chunk does not hold is no rival to one that is there.
-    different: dict[Any, Piece] = {}
-    for piece in [piece for piece in stated if piece.is_in_the_text] or stated:
-        different.setdefault(_essence(piece.value), piece)
-    if len(different) > 1:
-        return await decide(path, list(different.values()))
-    return next(iter(different.values()), Piece(given[0] if given else None, []))
+def _rivals(trees: Sequence[Tree]) -> list[Trace]:
+    """Returns the different values that are kept. One that a chunk's edge has cut is no rival to the whole of it."""
+    different: dict[Any, Trace] = {}
+    for tree in trees:
+        if isinstance(tree, Trace) and tree.is_kept:
+            different.setdefault(essence(tree.value), tree)
+    return [one for one in different.values() if not any(_is_part_of(one, other) for other in different.values())]
 
 
-def _essence(value: Any) -> Any:
-    return " ".join(value.casefold().split()) if isinstance(value, str) else value
+def _is_part_of(part: Trace, whole: Trace) -> bool:
+    if not (part.place and whole.place and part.place.overlaps(whole.place) and isinstance(part.value, str)):
+        return False
+    return isinstance(whole.value, str) and essence(part.value) in essence(whole.value) != essence(part.value)
 
 
-def _joined(pieces: Sequence[Piece]) -> list[Piece]:
-    """Joins the chunks' lists, without repeats.
+def _of_one_thing(
+    pieces: Sequence[Piece], names: list[str], doubts: Doubts, path: Path
+) -> tuple[Sequence[Piece], Doubts]:
+    """Leaves out the chunks whose struct is about another thing, which shows in a field on which they lose."""
+    for name in names:
+        if len(rivals := _rivals([piece.inside(name).tree for piece in pieces])) < 2:
+            continue
+        if (winner := doubts.choose((*path, name), rivals)) is None:
+            winner, doubts = rivals[0], doubts.muted()
+        pieces = _without_losers(pieces, name, winner)
+    return pieces, doubts
 
-    An item is a repeat if the chunk before has it too, and it lies in their overlap or may lie there.
-    """
-    items, before = list[Piece](), list[str]()
-    for piece in pieces:
-        own = [piece.inside(at) for at in range(len(piece.value or ()))]
-        keys = [as_text([[path, _essence(leaf)] for path, leaf in leaves(item.value)]) for item in own]
-        first_new = len(items)
-        for item, key in zip(own, keys, strict=True):
-            starts = [trace.start for trace in item.traces if trace.start is not None]
-            is_in_overlap = max(starts) < piece.repeats_until if starts else len(items) == first_new
-            if key in before and piece.repeats_until and is_in_overlap:
-                before.remove(key)
-            else:
-                items.append(item)
-        before = keys
+
+def _without_losers(pieces: Sequence[Piece], name: str, winner: Trace) -> list[Piece]:
+    """Leaves out the chunks with another value for a field, and those with none that share words with them."""
+
+    def has_lost(piece: Piece) -> bool:
+        return len(_rivals([winner, piece.inside(name).tree])) > 1
+
+    of_losers = [place for piece in pieces if has_lost(piece) for place in _places(piece.tree)]
+
+    def stays(piece: Piece) -> bool:
+        if _rivals([piece.inside(name).tree]):
+            return not has_lost(piece)
+        return not any(own.overlaps(other) for own in _places(piece.tree) for other in of_losers)
+
+    return list(filter(stays, pieces))
+
+
+def _places(tree: Tree) -> list[Place]:
+    return [trace.place for _, trace in traces_in(tree) if trace.place and trace.is_kept]
+
+
+def _contents(item: Tree) -> frozenset[tuple[Path, Any]]:
+    return frozenset((path, essence(trace.value)) for path, trace in traces_in(item))
+
+
+def _merged_list(pieces: Sequence[Piece], node: Json, doubts: Doubts, path: Path) -> list[Tree]:
+    """Joins the chunks' lists. Equal items at different places stay, unless they are mentions of one thing."""
+    items = _joined(pieces)
+    first_ones: dict[Any, Tree] = {}
+    repeats = [(first, item) for item in items if (first := first_ones.setdefault(_contents(item), item)) is not item]
+    if non_null(node).get("uniqueItems"):
+        return list(first_ones.values())
+    placed = [(first, item) for first, item in repeats if _places(first) and _places(item)]
+    lists_repeats = any(len(set(map(_contents, piece.tree))) < len(piece.tree) for piece in pieces if piece.tree)
+    if placed and not lists_repeats and doubts.are_one_item(path, *placed[0]):
+        return list(first_ones.values())
     return items
+
+
+def _joined(pieces: Sequence[Piece]) -> list[Tree]:
+    """Joins lists, and unites the items that two chunks have both seen, whole or in part."""
+    items: list[Tree] = []
+    of_last_chunk: list[int] = []
+    earlier_contents: set[Any] = set()
+    for piece in pieces:
+        own = [item for item in piece.tree or () if any(traces_in(item))]
+        open_ones = [at for at in of_last_chunk if any(map(piece.repeats, _places(items[at])))]
+        last, of_last_chunk = of_last_chunk[-1:], []
+        for item in own:
+            if not _places(item) and _contents(item) in earlier_contents:
+                continue
+            agreements = {at: _agreement(items[at], item, piece) for at in open_ones}
+            same = max(agreements, key=agreements.__getitem__) if any(agreements.values()) else None
+            if same is None and last and not of_last_chunk and _are_halves(items[last[0]], item):
+                same = last[0]
+            if same is None:
+                of_last_chunk.append(len(items))
+                items.append(item)
+            else:
+                of_last_chunk.append(same)
+                items[same] = _united(items[same], item, piece)
+                open_ones = [at for at in open_ones if at != same]
+        earlier_contents.update(map(_contents, own))
+    return items
+
+
+def _placed_fields(item: Tree) -> dict[Path, tuple[Trace, Place]]:
+    return {path: (one, one.place) for path, one in traces_in(item, into_lists=False) if one.place and one.is_kept}
+
+
+def _agreement(earlier: Tree, later: Tree, piece: Piece) -> float:
+    """Returns how strongly two chunks' items show themselves to be the same one, or 0 if they are not."""
+    ours, theirs = _placed_fields(earlier), _placed_fields(later)
+    if not (common := [(*ours[path], *theirs[path]) for path in ours if path in theirs]):
+        shared = {place for place in _places(earlier) if piece.repeats(place)}
+        has_lists = len(_places(earlier)) > len(ours) and len(_places(later)) > len(theirs)
+        return float(has_lists and any(mine.overlaps(other) for mine in shared for other in _places(later)))
+    agreeing = at_one_place = 0
+    for first, first_place, second, second_place in common:
+        if not piece.repeats(second_place):
+            return 0  # the earlier chunk cannot have seen this value
+        is_equal = essence(first.value) == essence(second.value)
+        agreeing += (
+            (is_equal and piece.repeats(first_place)) or _is_part_of(first, second) or _is_part_of(second, first)
+        )
+        at_one_place += first_place.overlaps(second_place)
+    return agreeing + at_one_place if 2 * agreeing > len(common) else 0
+
+
+def _are_halves(last: Tree, first: Tree) -> bool:
+    """Returns whether the items on the two sides of a cut have different fields, and so complete each other."""
+    if not (isinstance(last, dict) and isinstance(first, dict) and _places(last) and _places(first)):
+        return False
+    return not _placed_fields(last).keys() & _placed_fields(first).keys() and min(_places(last)) < min(_places(first))
+
+
+def _united(earlier: Tree, later: Tree, piece: Piece) -> Tree:
+    """Returns one item from two chunks' views of it."""
+    if earlier is None or later is None:
+        return later if earlier is None else earlier
+    if isinstance(earlier, dict):
+        return {name: _united(earlier.get(name), later.get(name), piece) for name in {**earlier, **later}}
+    if isinstance(earlier, list):
+        return _joined([Piece(earlier, ()), replace(piece, tree=later)])
+    return later if later.is_kept and (not earlier.is_kept or _is_part_of(earlier, later)) else earlier

@@ -1,48 +1,42 @@
-"""`extract`: typed fields from documents of any length, each value traced to its place."""
+"""`extract`: the fields that documents of any length state, each traced to its place."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
-import msgspec
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from spark_llm.display import counted
-from spark_llm.errors import ConfigError, RowError
-from spark_llm.execution import plan
-from spark_llm.execution.cutting import Cut, cut_texts
+from spark_llm.errors import ConfigError
 from spark_llm.execution.outcome import Result
-from spark_llm.execution.runner import Requests, Runner, Stage
+from spark_llm.execution.runner import Runner
 from spark_llm.execution.task import (
     Priced,
     Task,
     argument,
     check_chunk_tokens,
     check_new_column,
+    check_share,
     chunk_tokens_argument,
     output_argument,
 )
 from spark_llm.log import logger
 from spark_llm.operators.extract import wording
+from spark_llm.operators.extract.examples import with_quotes
 from spark_llm.operators.extract.fields import FieldSchema
-from spark_llm.operators.extract.recipes import ChunkRecipe, DocumentRecipe, MergeRecipe
-from spark_llm.requests.frames import columns, inputs
-from spark_llm.requests.frames.columns import IDENTITY
+from spark_llm.operators.extract.recipes import DocumentRecipe
+from spark_llm.operators.extract.stages import Extraction
 from spark_llm.requests.frames.fixed_texts import refuse_fields_in
 from spark_llm.requests.options import OF_FREE_ANSWERS, Flag, TextOptions, names_of
 from spark_llm.requests.recipe import Recipe
 from spark_llm.requests.text.examples import Wording
 from spark_llm.requests.text.recipe import TextRecipe
-from spark_llm.requests.text_recipes import check_together, parse_template, text_recipe
+from spark_llm.requests.text_recipes import check_together, example_answers, parse_template, text_recipe
 from spark_llm.schema.conversion import output_schema
-from spark_llm.serving.connectors import Connector
 from spark_llm.serving.driver.backends import Defaults
-from spark_llm.spark import session_settings
-from spark_llm.transport.messages import Transport
-
-_SMALLEST_USUAL_CONTEXT = 2048
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,15 +50,26 @@ class Extract(Task):
     instruction: str | None = argument(Flag(str, "More for the model to know, beside the fields.", "TEXT"), None)
     evidence: bool = argument(Flag(bool, "Add a column with the place of each value in the text."), False)
     chunk_tokens: int | None = chunk_tokens_argument()
+    composed: Any = argument(Flag(list, "Fields that the model words itself, and that are not checked.", "A,B"), None)
+    min_probability: float | None = argument(Flag(float, "Withhold values that are less likely.", "SHARE"), None)
+    max_withheld_rate: float = argument(
+        Flag(float, "Stop if a field is withheld in a larger share of the first rows. Default: 0.9.", "SHARE"), 0.9
+    )
 
     def check(self) -> None:
         parse_template(self.template, self.options)
         check_together(self.options)
         check_chunk_tokens(self.chunk_tokens)
+        check_share("min_probability", None if self.min_probability == 0 else self.min_probability)
+        check_share("max_withheld_rate", 0 if self.max_withheld_rate is None else self.max_withheld_rate)
         if "schema" not in self.options:
             raise ConfigError("extract needs schema=, such as \"vendor string COMMENT 'who issued it', total double\".")
         if not isinstance(self.instruction, str | None) or not isinstance(self.evidence, bool):
             raise ConfigError("instruction must be a string, and evidence True or False.")
+        if not isinstance(self.composed, str | list | tuple | set | None) or not all(
+            isinstance(name, str) for name in self.composed or ()
+        ):
+            raise ConfigError("composed must be a list of the schema's fields, such as ['summary', 'lines.category'].")
 
     def recipes(self, df: DataFrame, defaults: Defaults) -> dict[str, Recipe]:
         check_new_column(self.output, df.columns)
@@ -73,127 +78,86 @@ class Extract(Task):
         refuse_fields_in("instruction", self.instruction, df.columns)
         declared = output_schema(self.options["schema"], defaults.spark)
         template = parse_template(self.template, self.options)
+        first = FieldSchema.with_quotes_of_scalars(declared)
+        asked = FieldSchema.of(
+            declared, [self.composed] if isinstance(self.composed, str) else list(self.composed or ())
+        )
 
-        def recipe_for(schema: FieldSchema, worded: Callable[[FieldSchema, str | None], Wording]) -> TextRecipe:
-            around = replace(worded(schema, self.instruction), in_keys=wording.in_keys(schema, self.instruction))
+        def recipe_for(schema: FieldSchema, worded: Wording, *, has_quotes_in_key: bool) -> TextRecipe:
+            around = replace(worded, in_keys=wording.in_keys(first, self.instruction, has_quotes=has_quotes_in_key))
             return text_recipe(template, {**self.options, "schema": schema}, defaults, around)
 
-        whole = recipe_for(FieldSchema.of(declared, has_quotes=self.evidence), wording.for_the_model)
-        of_a_chunk = FieldSchema.of(declared, has_quotes=True).for_chunks()
-        recipe = whole.as_a(
+        def as_sent(schema: FieldSchema, *, has_quotes_in_key: bool) -> TextRecipe:
+            recipe = recipe_for(
+                first, wording.for_the_model(asked, self.instruction), has_quotes_in_key=has_quotes_in_key
+            )
+            quoted = with_quotes(self.options.get("examples") or (), template, first, asked)
+            answers = example_answers(quoted, schema, recipe.options, defaults)
+            shots = tuple((prompt, answer) for (prompt, _), answer in zip(recipe.shots, answers, strict=True))
+            return replace(recipe, schema=schema, shots=shots)
+
+        of_a_chunk = wording.in_keys(first, self.instruction, has_quotes=first.has_quotes)
+        recipe = as_sent(asked, has_quotes_in_key=False).as_a(
             DocumentRecipe,
             has_evidence=self.evidence,
+            min_probability=self.min_probability or None,
             chunk_tokens=self.chunk_tokens,
-            of_chunks=recipe_for(of_a_chunk, wording.for_the_model),
-            for_measuring=recipe_for(of_a_chunk, wording.in_keys),
+            of_chunks=as_sent(asked.for_chunks(), has_quotes_in_key=first.has_quotes),
+            for_measuring=recipe_for(first.for_chunks(), of_a_chunk, has_quotes_in_key=first.has_quotes),
         )
         return {self.output: recipe}
 
     def run(self, runner: Runner, df: DataFrame, recipes: Mapping[str, Recipe]) -> Result:
-        requests = runner.requests(rows := runner.read(df, recipes))
-        (part,), (wholes, chunks) = requests.parts, self._split(runner, requests)
-        runner.resolve(requests, None if chunks is None else wholes)
-        answers = runner.answers(requests, part)
-        failed_in_chunks = 0
-        if chunks is not None:
-            assert isinstance(part.recipe, DocumentRecipe)
-            of_long_ones, failed_in_chunks = _of_long_documents(runner, chunks, part.recipe)
-            answers = answers.unionByName(of_long_ones)
-        result = runner.attach(rows, [answers], refused_rows=failed_in_chunks)
-        if not self.evidence:
-            return result
-        _report_evidence(runner, result)
-        own = F.col("answer_0" if self.options.get("details") else "answer_0.value")
-        return replace(
-            result, shown=result.table(new={self.output: own, f"{self.output}_evidence": F.col("answer_0.evidence")})
-        )
+        result = self._extraction(runner, df, recipes).run(self.max_withheld_rate)
+        if result.counts["withheld_values"]:
+            self._report_withheld(runner, result)
+        answer = F.col("answer_0")
+        new = {self.output: answer.dropFields("withheld") if self.options.get("details") else answer["value"]}
+        if self.evidence:
+            new[f"{self.output}_evidence"] = answer["evidence"]
+        return replace(result, shown=result.table(new=new))
 
     def priced(self, runner: Runner, df: DataFrame, recipes: Mapping[str, Recipe]) -> Priced:
-        priced = super().priced(runner, df, recipes)
-        (requests,), recipe = priced.requests, recipes[self.output]
-        wholes, chunks = self._split(runner, requests)
-        if chunks is None:
-            return priced
-        assert isinstance(recipe, DocumentRecipe)
-        load = plan.Load.of(*runner.workspace.totals(wholes, **plan.MEASURES))
+        extraction = self._extraction(runner, df, recipes)
+        requests = extraction.requests
+        rows = requests.rows if "where" in self.options else extraction.rows.checksum.rows
+        if extraction.chunks is None:
+            return Priced(rows, [requests])
+        load = extraction.load_of_wholes()
         long = requests.load.requests - load.requests
-        short = replace(requests, frame=wholes, load=load, count=requests.count - long, rows=requests.rows - long)
-        of_chunks = runner.requests(runner.read(chunks, {"answer": ChunkRecipe.of(recipe)}))
+        short = replace(
+            requests, frame=extraction.wholes, load=load, count=requests.count - long, rows=requests.rows - long
+        )
         advice = "Where a long document's chunks disagree about a field, a short request more decides it."
-        return replace(priced, requests=[short, of_chunks], advice=advice)
+        return Priced(rows, [short, extraction.chunks.requests], advice=advice)
 
     @property
     def about(self) -> dict[str, object]:
-        given = {"instruction": self.instruction, "evidence": self.evidence, "chunk_tokens": self.chunk_tokens}
+        given = {"instruction": self.instruction, "chunk_tokens": self.chunk_tokens}
         return {
             "verb": self.verb,
             "template": self.template,
             "options": {name: one for name, one in given.items() if one},
         }
 
-    def _split(self, runner: Runner, requests: Requests) -> tuple[DataFrame, DataFrame | None]:
-        """Returns the requests that go as they are, and the chunks of the others if there are any."""
-        workspace, deployment, recipe = runner.workspace, runner.deployment, requests.parts[0].recipe
-        assert isinstance(recipe, DocumentRecipe)
-        # A token is at least a byte. If one of these is refused all the same, it is split then.
-        surely_fits = min((deployment.info.max_model_len or _SMALLEST_USUAL_CONTEXT) // 2, self.chunk_tokens or 1 << 30)
-        doubtful = requests.frame.where(f"octet_length(request) > {surely_fits}")
-        load = plan.Load.of(*workspace.totals(doubtful, **plan.MEASURES)) if requests.load.requests else requests.load
-        if not load.requests:
-            return requests.frame, None
-        with session_settings.tuned(workspace.spark, session_settings.for_requests(load.mean_bytes * load.skew, 1)):
-            spread = doubtful.repartition(min(load.requests, deployment.capacity.slots), *IDENTITY)
-            chunks = workspace.keep(_chunks_of(spread, recipe, deployment.connector))
-            if not workspace.totals(chunks, chunks="count(*)").chunks:
-                return requests.frame, None
-        long = chunks.where("number = 0").select(*IDENTITY)
-        return workspace.keep(requests.frame.join(long.hint("merge"), list(IDENTITY), "left_anti")), chunks
+    def _extraction(self, runner: Runner, df: DataFrame, recipes: Mapping[str, Recipe]) -> Extraction:
+        """Begins the call, under the keys that release 0.1.0 gave it if the store has answers under those."""
+        recipe = recipes[self.output]
+        assert isinstance(recipe, DocumentRecipe) and recipe.of_chunks
+        if self.evidence:
+            earlier = replace(recipe, has_evidence_in_key=True, template_in_keys=recipe.of_chunks.template_in_keys)
+            if runner.store.has_answers(runner.part_of(earlier)):
+                recipe = earlier
+        return Extraction(runner, df, recipe)
 
-
-def _of_long_documents(runner: Runner, chunks: DataFrame, recipe: DocumentRecipe) -> tuple[DataFrame, int]:
-    """Returns each document's IDENTITY and `answer`, and how many have failed in a chunk that was paid for.
-
-    A document with a failed chunk has that chunk's error, and is not merged.
-    """
-    answered = runner.ask(Stage(chunks, ChunkRecipe.of(recipe), "chunk", counts_as_rows=False)).frame
-    in_order = "array_join(sort_array(collect_list(struct(number, chunk.value))).value, ',')"
-    aggregates = F.expr(f"concat('[', {in_order}, ']') as json"), F.expr("min(chunk.error) as error")
-    each = runner.workspace.keep(answered.groupBy(*IDENTITY).agg(*aggregates, *columns.costs_of_parts("chunk")))
-    merged = runner.ask(Stage(each.where("error is null").drop("error"), MergeRecipe.of(recipe), "answer")).frame
-    failure = runner.failure(recipe, F.col("error"), F.concat_ws(" ", "key", "draw")).withField("reused", F.lit(True))
-    failed = each.where("error is not null").withColumn("answer", failure).drop("error")
-    answers = merged.unionByName(failed).select(*IDENTITY, columns.with_costs_of_parts(F.col("answer")).alias("answer"))
-    return answers, runner.workspace.totals(each, failed="count_if(error is not null and not all_reused)").failed
-
-
-def _report_evidence(runner: Runner, result: Result) -> None:
-    evidence = "coalesce(answer_0.evidence, array())"
-    found = runner.workspace.totals(
-        result.rows, given=f"sum(size({evidence}))", absent=f"sum(size(filter({evidence}, one -> one.start is null)))"
-    )
-    if found.absent:
+    def _report_withheld(self, runner: Runner, result: Result) -> None:
+        by_field = result.rows.selectExpr("explode(answer_0.withheld) as field").groupBy("field").count()
+        most = sorted(runner.workspace.collect(by_field), key=lambda row: (-row["count"], row.field))
         logger.warning(
-            "%s of %s not found in the text, so those values may be invented. Their offsets are null.",
-            *(f"{found.absent:,}", counted(found.given, "quote")),
+            "%s withheld, for want of support in the text%s: %s. %s "
+            "If the model is to word a field itself, name it in composed=.",
+            counted(result.counts["withheld_values"], "value"),
+            " or of probability" if self.min_probability else "",
+            ", ".join(f"{row['count']:,} of {row.field}" for row in most[:5]) + (", and more" if most[5:] else ""),
+            f"{self.output}_evidence lists each." if self.evidence else "evidence=True lists each.",
         )
-    else:
-        logger.info("%s, all found in the text.", counted(found.given or 0, "quote"))
-
-
-def _chunks_of(requests: DataFrame, recipe: DocumentRecipe, connector: Connector) -> DataFrame:
-    """Returns each chunk's `number`, the Chunk as `json`, and its document's IDENTITY. One that fits has no chunks."""
-
-    def cutter(transport: Transport) -> Cut:
-        answerer, encode = recipe.answerer(transport), msgspec.json.Encoder(decimal_format="number").encode
-
-        async def cut(request: list[str]) -> list[str]:
-            try:
-                return [encode(one).decode() for one in await answerer.chunks(inputs.decode(*request))]
-            except RowError:  # it goes as a whole, and fails there or is split when it is refused
-                return []
-
-        return cut
-
-    return cut_texts(requests.selectExpr(*IDENTITY, "array(request) as texts"), cutter, connector).withColumnRenamed(
-        "text", "json"
-    )

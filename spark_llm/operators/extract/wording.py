@@ -17,10 +17,10 @@ _KINDS.update(dict.fromkeys(("float", "double", "decimal"), "number"))
 
 def for_the_model(schema: FieldSchema, instruction: str | None) -> Wording:
     """Returns the wording that is sent. It may change freely, and stored answers are still found."""
-    return in_keys(schema, instruction)
+    return in_keys(schema, instruction, has_quotes=schema.has_quotes)
 
 
-def in_keys(schema: FieldSchema, instruction: str | None) -> Wording:
+def in_keys(schema: FieldSchema, instruction: str | None, *, has_quotes: bool) -> Wording:
     """Returns the wording that stands in checkpoints' keys. It must never change, nor may `_listed`."""
     if schema.shape.kind == "struct":
         listed = _listed(schema.declared, schema.shape)
@@ -28,7 +28,7 @@ def in_keys(schema: FieldSchema, instruction: str | None) -> Wording:
         listed = _listed({"properties": {"answer": schema.declared}}, Shape("struct", {"answer": schema.shape}))
     own = f"{instruction.strip()}\n" if instruction else ""
     asked = f"From this text, give JSON with {listed}. Use null if not stated."
-    if schema.has_quotes:
+    if has_quotes:
         asked += " A field that ends in _quote holds the exact words that state the one before it."
     return Wording(after=f"\n\n{own}{asked}")
 

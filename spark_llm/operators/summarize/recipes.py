@@ -38,6 +38,7 @@ class SummaryRecipe(TextRecipe):
 
     is_whole_prompt = False
     splits_on_refusal = True
+    takes_truncate = False
 
     def with_wording(self: Summary, wording: str) -> Summary:
         """Returns the recipe with each example ending as a real chunk does."""

@@ -1,0 +1,1 @@
+"""Finds the words of a document that support each value."""

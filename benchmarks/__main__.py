@@ -1,6 +1,6 @@
-"""python -m benchmarks [--banking77=FOLDER] [--matching=FOLDER] [NAME ...]: runs all, or those named.
+"""python -m benchmarks [--banking77=FOLDER] [--matching=FOLDER] [--snips=FOLDER] [NAME ...]
 
-It exits with 1 at a miss.
+It runs all, or those named, and exits with 1 at a miss.
 """
 
 import os
@@ -22,6 +22,7 @@ from benchmarks import (
     peers,
     quality,
     servers,
+    snips,
     tasks,
     udf,
 )
@@ -41,7 +42,14 @@ BENCHMARKS = {
         ),
         *(tasks.labels, tasks.embeddings, tasks.diagnosis, chaos.chaos, chaos.chaos_generate),
         *(chaos.chaos_verbs, calls.spark_jobs, calls.slow_answers, calls.many_calls),
-        *(quality.quality, extraction.extraction, extraction.extraction_speed, extraction.evaluation),
+        *(
+            quality.quality,
+            snips.snips,
+            snips.snips_small,
+            extraction.samples,
+            extraction.extraction_speed,
+            extraction.evaluation,
+        ),
         *(servers.groups, servers.sharing, servers.bad_card),
         *(cascades.calls_avoided, cascades.million_rows, cascades.long_texts),
         *(matching.join, matching.deduplicate, matching.real_join, nearest.nearest_texts, nearest.nearest_vectors),
@@ -49,7 +57,9 @@ BENCHMARKS = {
     )
 }
 
-names = [word for word in sys.argv[1:] if not word.startswith(("--banking77=", "--matching="))] or list(BENCHMARKS)
+names = [word for word in sys.argv[1:] if not word.startswith(("--banking77=", "--matching=", "--snips="))] or list(
+    BENCHMARKS
+)
 for word in set(sys.argv[1:]) - set(names):
     flag, _, folder = word.partition("=")
     os.environ[flag[2:].upper()] = folder

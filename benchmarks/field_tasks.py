@@ -94,6 +94,11 @@ _TERMS = [
 ]
 
 
+def small_print(rng, words):
+    """About so many words, in paragraphs that state no field."""
+    return "\n\n".join(" ".join(rng.sample(_TERMS, 4)) for _ in range(max(1, words // 40)))
+
+
 def spread_out(text, words, seed):
     """With small print between its sentences, so that they stand at the start, the middle and the end."""
     rng, (opening, *others) = (
@@ -101,10 +106,7 @@ def spread_out(text, words, seed):
         re.split(r"(?<=\.) (?=Your|Please|You will|Send|Follow|It should)", text),
     )
 
-    def small_print():
-        return "\n\n".join(" ".join(rng.sample(_TERMS, 4)) for _ in range(max(1, words // 80)))
-
-    return "\n\n".join([opening, small_print(), *others[:1], small_print(), *others[1:]])
+    return "\n\n".join([opening, small_print(rng, words // 2), *others[:1], small_print(rng, words // 2), *others[1:]])
 
 
 def _one_of(values):

@@ -17,11 +17,13 @@ spark-llm doctor Qwen/Qwen3-8B    # before a start: checks the cluster and the m
 spark-llm diagnose server.log     # after one: says why a vLLM server failed, and what to change
 ```
 
-`ServerStartError` and `ServerLostError` carry that diagnosis, with the log's own figures. It knows {len(RULES)} kinds of failure, which
-are all in `spark_llm/serving/vllm/known_failures.py`. Any other has the kind `unknown`, and its first real exception as the evidence.
+`ServerStartError` and `ServerLostError` carry that diagnosis, with the log's own figures.
+It knows {len(RULES)} kinds of failure, which are all in `spark_llm/serving/vllm/known_failures.py`. Any other has the
+kind `unknown`, and its first real exception as the evidence.
+
 For a row that failed, see [`details`](api.md#details).
 
-These are the common ones.
+These are the common kinds.
 
 | Kind | The log says | Cause | Fix |
 |---|---|---|---|""")

@@ -24,6 +24,7 @@ from spark_llm import ServerManager, testing
 ROOT = Path(__file__).parent.parent
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUALITY_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+LARGER_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 _TINY = {"hidden_size": 64, "intermediate_size": 64, "head_dim": 64}
 _TINY.update(num_hidden_layers=1, num_attention_heads=1, num_key_value_heads=1)

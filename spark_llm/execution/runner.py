@@ -294,7 +294,8 @@ class Runner:
         is_asked = [f"{part.name('request')} != '{inputs.NO_VALUES}' as {part.name('is_asked')}" for part in parts]
         identities = [name for part in parts for name in part.identity]
         hashed = [f"{rows.row_hash} as hash"]
-        if any(part.recipe.options.get("details") for part in parts):
+        with_details = [part for part in parts if part.recipe.options.get("details")]
+        if with_details:
             hashed.append("monotonically_increasing_id() as position")
         frame = rows.frame.selectExpr(*own, *identities, *is_asked, *hashed)
         for part, found in zip(parts, answers, strict=True):
@@ -302,12 +303,13 @@ class Runner:
                 frame = workspace.keep(frame)
             renamed = [f"{name} as {part.name(name)}" for name in (*IDENTITY, "answer")]
             found = found.selectExpr(*renamed, f"true as {part.name('is_found')}")
-            if part.recipe.options.get("details"):
+            if part in with_details:
                 found = _with_payers(found, rows.frame.selectExpr(*part.identity, *hashed), part)
-            # A broadcast would bring the answers to the driver.
-            frame = frame.join(found.hint("merge"), part.identity, "left")
-            if part.recipe.options.get("details"):
-                frame = frame.withColumn(part.name("answer"), _reused_by_duplicates(part, found))
+                frame = _joined_to(frame, found, part).withColumn(
+                    part.name("answer"), _reused_by_duplicates(part, found)
+                )
+            else:
+                frame = _joined_to(frame, found, part)
         lacking = ", ".join(f"{part.name('is_asked')} and {part.name('is_found')} is null" for part in parts)
         is_missing = f"array_contains(array({lacking}), true) as is_missing"
         return frame.selectExpr(*own, *(part.name("answer") for part in parts), "1 as weight", "hash", is_missing)
@@ -415,6 +417,10 @@ class Runner:
         say("Done in %s. %s", duration(time.monotonic() - self._began), summary)
 
 
+def _joined_to(rows: DataFrame, answers: DataFrame, part: Part) -> DataFrame:
+    return rows.join(answers.hint("merge"), part.identity, "left")  # a broadcast would bring them to the driver
+
+
 def _with_payers(answers: DataFrame, places: DataFrame, part: Part) -> DataFrame:
     """Adds `payer` to each request that several rows share: the least `hash` and `position` of those in `places`.
 
@@ -422,7 +428,7 @@ def _with_payers(answers: DataFrame, places: DataFrame, part: Part) -> DataFrame
     """
     payer = F.min(F.struct("hash", "position")).alias(part.name("payer"))
     payers = places.groupBy(*part.identity).agg(payer, F.count("*").alias("rows")).where("rows > 1").drop("rows")
-    return answers.join(payers.hint("merge"), part.identity, "left")
+    return _joined_to(answers, payers, part)
 
 
 def _reused_by_duplicates(part: Part, answers: DataFrame) -> Column:

@@ -80,8 +80,9 @@ def checked(recipe: DocumentRecipe, record: dict[str, Any]) -> dict[str, Any]:
     pieces = _pieces(recipe, row, _replies(recipe, row, record))
     is_whole = bool(record["text"])
     tree = pieces[0].tree if is_whole else merged(pieces, schema.validation, doubts)
-    result = Withholding(tree, schema, row.texts, [name.replace("`", "") for name in recipe.fields])
-    done["lost_fields"] = _lost_fields(result.traces)
+    result = Withholding(tree, schema, row.texts, [name.replace("`", "") for name in recipe.fields], is_whole=is_whole)
+    # Release 0.1.0, which stored no `call`, did not always ask for quotes.
+    done["lost_fields"] = None if is_whole and record["call"] is None else _lost_fields(result.traces)
     if doubts.unanswered:
         return {**record, "questions": doubts.unanswered, "lost_fields": done["lost_fields"]}
     extras: dict[str, Any] = {"withheld": [name for name, trace in result.traces if not trace.is_kept]}

@@ -79,7 +79,7 @@ class Doubts:
         return rivals[0]
 
     def are_one_item(self, path: Path, first: Tree, second: Tree) -> bool | None:
-        """Returns whether two equal items at different places are one thing that is mentioned twice.
+        """Returns whether two like items at different places are one thing that is mentioned twice.
 
         They are if the model, with both in view, lists it once.
         """
@@ -94,7 +94,10 @@ class Doubts:
         ]
         if (answer := self._ask(Rereading(Chunk([*texts, *self.other_values], [0] * len(texts))))) is None:
             return None
-        wanted = {(inner, essence(trace.value)) for inner, trace in traces_in(first) if trace.is_kept}
+        each = [
+            {(inner, essence(one.value)) for inner, one in traces_in(item) if one.is_kept} for item in (first, second)
+        ]
+        wanted = each[0] & each[1]
         listed = 0
         for reading in msgspec.json.decode(answer, type=list[Reading]):
             items: dict[Any, set[Any]] = {}

@@ -199,7 +199,7 @@ def _quote_schema(node: Json, *, is_item: bool = False) -> Json | None:
         inner = _quote_schema(main[key], is_item=True) if has_items else None
         return inner and {"type": "array" if key == "items" else "object", key: inner}
     if is_item:
-        needs_one = "boolean" in _types(main) or "enum" in main
+        needs_one = "boolean" in _types(main) or "enum" in main or "pattern" in main
     else:
         needs_one = "string" not in _types(main) or "enum" in main or "pattern" in main or main.get("format") == "date"
     return {"type": "string"} if needs_one else None

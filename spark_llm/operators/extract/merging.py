@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,6 +12,10 @@ from spark_llm.operators.extract.doubts import Doubts, essence
 from spark_llm.operators.extract.support.excerpt import Place
 from spark_llm.operators.extract.support.tracing import Path, Trace, Tree, traces_in
 from spark_llm.schema.nodes import Json, non_null, schema_at
+
+_BESIDE = 150
+"""Characters within which two values belong together."""
+_REPEATS_TO_ASK_ABOUT = 3
 
 
 @dataclass(frozen=True)
@@ -64,30 +70,45 @@ def _is_part_of(part: Trace, whole: Trace) -> bool:
 def _of_one_thing(
     pieces: Sequence[Piece], names: list[str], doubts: Doubts, path: Path
 ) -> tuple[Sequence[Piece], Doubts]:
-    """Leaves out the chunks whose struct is about another thing, which shows in a field on which they lose."""
+    """Keeps a struct from mixing two things: a value that loses a choice takes the values beside it along."""
     for name in names:
-        if len(rivals := _rivals([piece.inside(name).tree for piece in pieces])) < 2:
+        own = [trace for piece in pieces if isinstance(trace := piece.inside(name).tree, Trace) and trace.is_checked]
+        if len(rivals := _rivals(own)) < 2:
             continue
         if (winner := doubts.choose((*path, name), rivals)) is None:
             winner, doubts = rivals[0], doubts.muted()
-        pieces = _without_losers(pieces, name, winner)
+        lost = [place for trace in own if not _may_name_the_same(trace, winner) for place in _places(trace)]
+        near = [Place(column, start - _BESIDE, end + _BESIDE) for column, start, end in lost]
+        # The winner's own chunk has seen such a value, and has taken it for the winner's.
+        pieces = [
+            piece if _says(piece.inside(name).tree, winner) else replace(piece, tree=_without(piece.tree, near))
+            for piece in pieces
+        ]
+        pieces = [replace(piece, tree=_with_only(piece.tree, name, winner)) for piece in pieces]
     return pieces, doubts
 
 
-def _without_losers(pieces: Sequence[Piece], name: str, winner: Trace) -> list[Piece]:
-    """Leaves out the chunks with another value for a field, and those with none that share words with them."""
+def _says(tree: Tree, winner: Trace) -> bool:
+    return isinstance(tree, Trace) and _may_name_the_same(tree, winner)
 
-    def has_lost(piece: Piece) -> bool:
-        return len(_rivals([winner, piece.inside(name).tree])) > 1
 
-    of_losers = [place for piece in pieces if has_lost(piece) for place in _places(piece.tree)]
+def _may_name_the_same(first: Trace, second: Trace) -> bool:
+    """Returns whether two values are equal, or one is a shorter form of the other, as Acme is of Acme Ltd."""
+    if not (isinstance(first.value, str) and isinstance(second.value, str)):
+        return bool(first.value == second.value)
+    shorter, longer = sorted((f" {essence(first.value)} ", f" {essence(second.value)} "), key=len)
+    return shorter in longer
 
-    def stays(piece: Piece) -> bool:
-        if _rivals([piece.inside(name).tree]):
-            return not has_lost(piece)
-        return not any(own.overlaps(other) for own in _places(piece.tree) for other in of_losers)
 
-    return list(filter(stays, pieces))
+def _with_only(tree: Tree, name: str, winner: Trace) -> Tree:
+    return {**tree, name: winner} if isinstance(tree, dict) else tree
+
+
+def _without(tree: Tree, places: Sequence[Place]) -> Tree:
+    """Leaves out the values at these places. Lists stay whole."""
+    if isinstance(tree, dict):
+        return {name: _without(inner, places) for name, inner in tree.items()}
+    return None if isinstance(tree, Trace) and tree.place and any(map(tree.place.overlaps, places)) else tree
 
 
 def _places(tree: Tree) -> list[Place]:
@@ -101,15 +122,44 @@ def _contents(item: Tree) -> frozenset[tuple[Path, Any]]:
 def _merged_list(pieces: Sequence[Piece], node: Json, doubts: Doubts, path: Path) -> list[Tree]:
     """Joins the chunks' lists. Equal items at different places stay, unless they are mentions of one thing."""
     items = _joined(pieces)
-    first_ones: dict[Any, Tree] = {}
-    repeats = [(first, item) for item in items if (first := first_ones.setdefault(_contents(item), item)) is not item]
     if non_null(node).get("uniqueItems"):
-        return list(first_ones.values())
-    placed = [(first, item) for first, item in repeats if _places(first) and _places(item)]
-    lists_repeats = any(len(set(map(_contents, piece.tree))) < len(piece.tree) for piece in pieces if piece.tree)
-    if placed and not lists_repeats and doubts.are_one_item(path, *placed[0]):
-        return list(first_ones.values())
-    return items
+        first_ones: dict[Any, Tree] = {}
+        return [item for item in items if first_ones.setdefault(_contents(item), item) is item]
+    lists = [piece.tree for piece in pieces if piece.tree]
+    if 4 * sum(len(set(map(_contents, one))) < len(one) for one in lists) > len(lists):
+        return items  # the model itself lists repeats
+    mentions = [some for some in _mentions(items) if len(some) > 1]
+    verdicts = [doubts.are_one_item(path, *some[:2]) for some in mentions[:_REPEATS_TO_ASK_ABOUT]]
+    verdicts += [all(verdicts)] * (len(mentions) - len(verdicts))
+    in_place_of: dict[int, Tree] = {}
+    for some in itertools.compress(mentions, verdicts):
+        in_place_of.update(dict.fromkeys(map(id, some)))
+        in_place_of[id(some[0])] = max(some, key=lambda item: len(_kept_contents(item)))
+    return [kept for item in items if (kept := in_place_of.get(id(item), item)) is not None]
+
+
+def _kept_contents(item: Tree) -> frozenset[tuple[Path, Any]]:
+    return frozenset((path, essence(trace.value)) for path, trace in traces_in(item) if trace.place and trace.is_kept)
+
+
+def _mentions(items: Sequence[Tree]) -> list[list[Tree]]:
+    """Groups the items that may be one thing: each states all or a part of what the fullest one does."""
+    groups: list[list[Tree]] = []
+    by_value: defaultdict[Any, list[tuple[frozenset[Any], list[Tree]]]] = defaultdict(list)
+    for item in sorted(items, key=lambda item: -len(_kept_contents(item))):
+        if not (contents := _kept_contents(item)):
+            continue
+        candidates = min((by_value[value] for value in contents), key=len)
+        if fuller := [group for whole, group in candidates if contents <= whole]:
+            fuller[0].append(item)
+            continue
+        groups.append([item])
+        for value in contents:
+            by_value[value].append((contents, groups[-1]))
+    order = {id(item): at for at, item in enumerate(items)}
+    return sorted(
+        (sorted(group, key=lambda item: order[id(item)]) for group in groups), key=lambda group: order[id(group[0])]
+    )
 
 
 def _joined(pieces: Sequence[Piece]) -> list[Tree]:

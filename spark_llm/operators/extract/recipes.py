@@ -129,8 +129,11 @@ class DoubtRecipe(StageRecipe):
         return answerers.DoubtAnswerer(self.document, transport)
 
 
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
 class EarlierMergeRecipe(StageRecipe):
     """Finds the value that release 0.1.0 has merged from a document's chunks. It is never sent."""
+
+    had_evidence: bool
 
     name = "merge chunks"
 
@@ -138,4 +141,4 @@ class EarlierMergeRecipe(StageRecipe):
         raise NotImplementedError
 
     def _own_part_of_the_key(self) -> dict[str, Any]:
-        return {**super()._own_part_of_the_key(), "has_evidence": self.document.has_evidence}
+        return {**super()._own_part_of_the_key(), "has_evidence": self.had_evidence}

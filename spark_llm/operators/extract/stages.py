@@ -207,11 +207,12 @@ class Extraction:
 
     def _earlier_values(self, chunks: DataFrame | None) -> DataFrame | None:
         """Returns the `earlier_value` that release 0.1.0 has merged for each long document, if the store has any."""
-        runner, recipe = self._runner, EarlierMergeRecipe.of(self._recipe)
-        if chunks is None or not runner.store.has_answers(runner.part_of(recipe)):
+        runner, own = self._runner, self._recipe.has_evidence
+        recipes = [EarlierMergeRecipe.of(self._recipe, had_evidence=one) for one in (own, not own)]
+        if chunks is None or not (stored := [one for one in recipes if runner.store.has_answers(runner.part_of(one))]):
             return None
         merges = chunks.groupBy(*IDENTITY).agg(F.expr(f"{_IN_ORDER.format('part.value')} as json"))
-        rows = runner.read(merges, {"merged": recipe})
+        rows = runner.read(merges, {"merged": stored[0]})
         requests = runner.requests(rows)
         found = runner.joined(rows, [runner.answers(requests, requests.parts[0])])
         return found.select(*(f"c{at}" for at in range(len(IDENTITY))), "answer_0.text").toDF(

@@ -141,13 +141,13 @@ class Extract(Task):
         }
 
     def _extraction(self, runner: Runner, df: DataFrame, recipes: Mapping[str, Recipe]) -> Extraction:
-        """Begins the call, under the keys that release 0.1.0 gave it if the store has answers under those."""
+        """Begins the call, under the keys that release 0.1.0 had for `evidence` if the store has answers there."""
         recipe = recipes[self.output]
         assert isinstance(recipe, DocumentRecipe) and recipe.of_chunks
-        if self.evidence:
-            earlier = replace(recipe, has_evidence_in_key=True, template_in_keys=recipe.of_chunks.template_in_keys)
-            if runner.store.has_answers(runner.part_of(earlier)):
-                recipe = earlier
+        earlier = replace(recipe, has_evidence_in_key=True, template_in_keys=recipe.of_chunks.template_in_keys)
+        may_change = self.evidence or not runner.store.has_answers(runner.part_of(recipe))
+        if may_change and runner.store.has_answers(runner.part_of(earlier)):
+            recipe = earlier
         return Extraction(runner, df, recipe)
 
     def _report_withheld(self, runner: Runner, result: Result) -> None:

@@ -30,7 +30,10 @@ def as_given(tree: Tree) -> Any:
 class Withholding:
     """Goes through a tree once. `value` is what is left, and `error` is set if that lacks a value it must have."""
 
-    def __init__(self, tree: Tree, schema: FieldSchema, texts: Sequence[str], columns: Sequence[str]) -> None:
+    def __init__(
+        self, tree: Tree, schema: FieldSchema, texts: Sequence[str], columns: Sequence[str], *, is_whole: bool
+    ) -> None:
+        self._is_whole = is_whole
         self._texts = texts
         self._columns = columns
         self.evidence: list[dict[str, Any]] = []
@@ -42,11 +45,9 @@ class Withholding:
 
     def _kept(self, tree: Tree, node: Json, shape: Shape, path: str, name: str, *, may_go: bool) -> Any:
         """Returns what is kept of a tree. `may_go` says whether the schema lets all of it be left out."""
-        if tree is None:
-            return None
+        if tree is None:  # where a text cannot be null, a blank one is how the model says that there is none
+            return "" if self._is_whole and not (may_go or takes_null(node)) and shape.kind == "string" else None
         if may_go and not isinstance(tree, list) and _is_all_withheld(tree):
-            for _, trace in traces_in(tree):
-                trace.is_kept = False
             error = self.error
             self._kept(tree, node, shape, path, name, may_go=False)
             self.error = error
@@ -71,9 +72,12 @@ class Withholding:
                 )
                 for key, inner in tree.items()
             }
-            return {key: value for key, value in entries.items() if value is not None or tree[key] is None}
+            return {
+                key: value for key, value in entries.items() if value is not None or takes_null(schema_at(node, key))
+            }
         items: list[Any] = []
         for item in tree:
+            _withhold_composed_remains(item)
             has_value = any(traces_in(item)) and not _is_all_withheld(item)
             # An item that is left out has no number, so that the others' are those of the result.
             step = f"{path}[{len(items) if has_value else ''}]"
@@ -94,12 +98,16 @@ class Withholding:
 
 
 def _is_all_withheld(tree: Tree) -> bool:
-    """Returns whether a tree has lost a value, and has none left that the text vouches for."""
-    traces = [trace for _, trace in traces_in(tree)]
-    if all(trace.is_kept for trace in traces):
-        return False
-    has_checked = any(trace.is_checked for trace in traces)
-    return not any(trace.is_kept and (trace.is_checked or not has_checked) for trace in traces)
+    are_kept = [trace.is_kept for _, trace in traces_in(tree)]
+    return bool(are_kept) and not any(are_kept)
+
+
+def _withhold_composed_remains(item: Tree) -> None:
+    """Withholds all of a list's item if none of its checked values is kept, since the model has invented the item."""
+    traces = [trace for _, trace in traces_in(item)]
+    if (checked := [trace for trace in traces if trace.is_checked]) and not any(trace.is_kept for trace in checked):
+        for trace in traces:
+            trace.is_kept = False
 
 
 def _lacks(trace: Trace, name: str) -> RowError:

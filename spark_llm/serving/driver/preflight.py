@@ -24,6 +24,9 @@ from spark_llm.spark.settings import ClusterSettings
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
+from typing import Any
+
+from tenacity import Retrying
 
 CHECK_NAMES = sorted(
     {check.__name__ for check in (*conf_checks.BARRIER_CHECKS, *conf_checks.CHECKS, *host_checks.CHECKS)}
@@ -97,21 +100,18 @@ def _with_commits(spark: SparkSession, lease: Lease) -> Lease:
     """
     if lease.spec.command is not None or lease.spec.commits:
         return lease
-    pauses = repositories.pauses(lease.startup_timeout)
-    is_said = False
-    while True:
-        ((commits,),) = jobs.run_tasks(spark, partial(tasks.commits, lease), 1, "find the model's commit", timeout=120)
-        if commits is not None:
-            return replace(lease, spec=replace(lease.spec, commits=commits))
-        if (pause := next(pauses, None)) is None:
-            raise ServerStartError(
-                f"Hugging Face has answered HTTP 429 for {lease.startup_timeout:g} s. Pass env={{'HF_TOKEN': ...}}, or "
-                "download the model beforehand and pass its folder."
-            )
-        if not is_said:
-            logger.info(repositories.RATE_IS_LIMITED)
-            is_said = True
-        time.sleep(pause)
+
+    def ask() -> Any:
+        return jobs.run_tasks(spark, partial(tasks.commits, lease), 1, "find the model's commit", timeout=120)[0][0]
+
+    policy = repositories.retrying_while_limited(lambda commits: commits is None, lease.startup_timeout, logger.info)
+    commits = Retrying(**policy)(ask)
+    if commits is None:
+        raise ServerStartError(
+            f"Hugging Face has answered HTTP 429 for {lease.startup_timeout:g} s. Pass env={{'HF_TOKEN': ...}}, or "
+            "download the model beforehand and pass its folder."
+        )
+    return replace(lease, spec=replace(lease.spec, commits=commits))
 
 
 def _patience(cluster: ClusterSettings, lease: Lease) -> float:

@@ -1,9 +1,11 @@
-"""Says whether some words state a given date or time of day."""
+"""Reads the dates and the times of day that a text states."""
 
 from __future__ import annotations
 
 import datetime
 from collections import defaultdict
+from collections.abc import Collection, Iterator
+from contextlib import suppress
 from functools import cache
 
 import regex
@@ -13,16 +15,24 @@ from spark_llm.operators.extract.support.quotes import Span, plain
 
 _LANGUAGES = "ar bg cs da de el en en_GB es fi fr he hi hr hu id it nb nl pl pt ro ru sk sv tr uk"
 _IN_DIGITS = regex.compile(
-    r"(?<!\d)(?:(\d{1,4}) ?[-/.\u5e74\ub144] ?(\d\d?) ?[-/.\u6708\uc6d4] ?(\d{1,4})|(\d{4})(\d\d)(\d\d))(?!\d)"
+    r"(?<!\d)(?:(?<part>\d{1,4})(?<mark>[-/.]) ?(?<part>\d\d?)\g<mark> ?(?<part>\d{4}|\d\d?)"
+    r"|(?<part>\d{4}) ?[\u5e74\ub144] ?(?<part>\d\d?) ?[\u6708\uc6d4] ?(?<part>\d\d?)"
+    r"|(?<part>\d{4})(?<part>\d\d)(?<part>\d\d))(?!\d)"
 )
-_DAY, _MONTH, _YEAR = r"(?<!\d)\d\d?(?:st|nd|rd|th|er|\.)?", r"\b\p{L}[\p{L}\p{M}]{2,14}\.?", r"(?:\d{4}|\d\d)(?![\d:])"
+_ONE_DAY = r"(?<day>\d\d?)(?:st|nd|rd|th|er|[.\u00ba\u00b0])?"
+_DAYS = rf"(?<![\d:]){_ONE_DAY}(?: ?[-\u2013] ?{_ONE_DAY}(?![\d/-]))?(?![\d:])"
+_MONTH = r"(?<!\p{L})(?<month>\p{L}[\p{L}\p{M}]{1,14}+)\.?"
 _WITH_A_NAME = [
-    regex.compile(rf"{_DAY}[\s-]+(?:(?:day\s+)?of\s+|de\s+)?{_MONTH}(?:,?[\s-]+(?:de\s+)?{_YEAR})?", regex.I),
-    regex.compile(rf"(?:\d{{4}}\.?\s+)?{_MONTH}\s+{_DAY}(?!\d)(?:,?\s+\d{{4}}(?!\d))?", regex.I),
+    regex.compile(pattern, regex.I)
+    for pattern in (
+        rf"{_DAYS}[\s/-]*(?:(?:day\s+)?of\s+|de\s+)?{_MONTH}(?:,?[\s/-]*(?:de\s+)?(?<year>\d{{4}}|\d\d(?![:.]\d))(?!\d))?",
+        rf"(?:(?<year>\d{{4}})\.\s+)?{_MONTH}[\s/-]+(?:the\s+)?{_DAYS}(?:,?[\s/-]+(?<year>\d{{4}})(?!\d))?",
+    )
 ]
+_YEAR = regex.compile(r"(?<!\d)(?:19|20)\d\d(?!\d)")
 _CLOCK = regex.compile(
     r"(?<![\d:+])(?<hour>\d\d?)(?:(?:[:.](?<minute>\d\d)(?::(?<second>\d\d))?)? ?(?:(?<half>[ap])\.?m\b|uhr|o'clock)"
-    r"|[:h](?<minute>\d\d)(?::(?<second>\d\d)(?:\.\d+)?)?|h\b)"
+    r"|[\u6642\u65f6\u70b9](?:(?<minute>\d\d?)\u5206)?|[:h](?<minute>\d\d)(?::(?<second>\d\d)(?:\.\d+)?)?|h\b)"
 )
 _NAMED_HOURS = {"noon": 12, "midday": 12, "midnight": 0}
 
@@ -39,38 +49,42 @@ def _months_by_name() -> dict[str, set[int]]:
     return dict(months)
 
 
-def places_like_dates(text: str) -> list[Span]:
-    """Returns the places that have the form of a date, in order."""
-    return sorted(found.span() for pattern in (_IN_DIGITS, *_WITH_A_NAME) for found in pattern.finditer(text))
+def years_in(text: str) -> set[int]:
+    return set(map(int, _YEAR.findall(text)))
 
 
-def states_date(words: str, date: datetime.date, document: str) -> bool:
-    """Returns whether the words may mean this date. If they give no year, it must stand somewhere in the document."""
-    words = _CLOCK.sub(" ", plain(words))
-    if in_digits := [list(filter(None, found.groups())) for found in _IN_DIGITS.finditer(words)]:
-        return any(_is_in_some_order(parts, date) for parts in in_digits)
-    numbers = [int(digits) for digits in regex.findall(r"\d{1,9}", words)]
-    if date.day not in numbers:
-        numbers = [int(digits) for digits in regex.findall(r"\d{1,9}", alpha2digit(words, "en", 0))]
-    if date.day not in numbers:
-        return False
-    numbers.remove(date.day)
-    months = {month for word in regex.findall(r"[\p{L}\p{M}]+", words) for month in _months_by_name().get(word, ())}
-    if date.month not in (months or numbers):
-        return False
-    if years := [number for number in numbers if number >= 1000]:
-        return date.year in years
-    return date.year % 100 in numbers or str(date.year) in document
+def places_of_dates(text: str, years: Collection[int]) -> dict[datetime.date, list[Span]]:
+    """Returns each date that the text may mean, with its places in order. One without a year may have any of these."""
+    places = defaultdict(set)
+    for span, year, month, day in (*_in_digits(text), *_with_names(text)):
+        for whole_year in years if year is None else [year] if year >= 100 else [1900 + year, 2000 + year]:
+            with suppress(ValueError):
+                places[datetime.date(whole_year, month, day)].add(span)
+    return {date: sorted(spans) for date, spans in places.items()}
 
 
-def _is_in_some_order(parts: list[str], date: datetime.date) -> bool:
-    first, second, third = map(int, parts)
-    orders = [(first, second, third)]
-    if len(parts[0]) < 4:  # the year may come last, after the day and the month in either order
-        orders += [(third, second, first), (third, first, second)]
-    return any(
-        (month, day) == (date.month, date.day) and year in (date.year, date.year % 100) for year, month, day in orders
-    )
+def dates_in_words(quote: str, years: Collection[int]) -> set[datetime.date]:
+    """Returns the dates whose days a quote spells out."""
+    return places_of_dates(alpha2digit(quote, "en", 0), years).keys() - places_of_dates(quote, years).keys()
+
+
+def _in_digits(text: str) -> Iterator[tuple[Span, int | None, int, int]]:
+    for found in _IN_DIGITS.finditer(text):
+        parts = found.captures("part")
+        first, second, third = map(int, parts)
+        if len(parts[2]) < 4:
+            yield found.span(), first, second, third
+        if len(parts[0]) < 4:  # the year comes last, after the day and the month in either order
+            yield found.span(), third, second, first
+            yield found.span(), third, first, second
+
+
+def _with_names(text: str) -> Iterator[tuple[Span, int | None, int, int]]:
+    for pattern in _WITH_A_NAME:
+        for found in pattern.finditer(text):
+            for month in _months_by_name().get(plain(found["month"]), ()):
+                for day in found.captures("day"):
+                    yield found.span(), found["year"] and int(found["year"]), month, int(day)
 
 
 def times_in(words: str) -> set[datetime.time]:

@@ -6,6 +6,7 @@ import bisect
 import datetime
 import enum
 import itertools
+import re
 from collections.abc import Sequence
 from decimal import Decimal
 from functools import cached_property
@@ -17,7 +18,8 @@ from spark_llm.operators.extract.support import dates, numbers
 from spark_llm.operators.extract.support.quotes import Searchable, Span, plain
 from spark_llm.schema.json_text import as_text
 
-_AROUND_A_DATE = 24
+_SCHEME = re.compile(r"^https?://")
+_AROUND_A_DATE = 60
 """Characters in which its time of day may stand."""
 
 
@@ -72,10 +74,14 @@ class Excerpt:
 
     def _supports_of(self, kind: Kind, value: str, quote: str | None) -> list[Span]:
         if kind is Kind.TEXT:
-            return self._searchable.find_all(value)
+            spellings = dict.fromkeys((value, _SCHEME.sub("", value).rstrip("/")))  # an address may be made whole
+            return next(filter(None, map(self._searchable.find_all, spellings)), [])
         quoted = self._searchable.find_all(quote) if quote else []
         if kind is Kind.TRUTH:
             return quoted
+        has_digits = any(character.isdecimal() for character in quote or "")
+        if kind is Kind.LABEL and value.isdecimal() and has_digits:
+            kind = Kind.NUMBER
         if kind is Kind.LABEL:
             return quoted or self._searchable.find_all(value.replace("_", " ")) or self._searchable.find_all(value)
         if kind is Kind.FORMATTED:
@@ -89,22 +95,29 @@ class Excerpt:
         except (ValueError, ArithmeticError):  # a server that ignores the schema may give anything
             return []
         # A quote without digits may only name the value, as "Total" does. One with other digits refutes it.
-        is_refuted = quoted and any(character.isdecimal() for character in quote or "")
-        return agreeing or ([] if is_refuted else elsewhere)
+        return agreeing or ([] if quoted and has_digits else elsewhere)
 
     @cached_property
     def _numbers(self) -> dict[Decimal, list[Span]]:
         return numbers.places_of_numbers(self.text)
 
     @cached_property
-    def _dates(self) -> list[Span]:
-        return dates.places_like_dates(self.text)
+    def _number_words(self) -> dict[Decimal, list[Span]]:
+        return numbers.places_of_number_words(self.text)
+
+    @cached_property
+    def _years(self) -> set[int]:
+        return dates.years_in(self.text)
+
+    @cached_property
+    def _dates(self) -> dict[datetime.date, list[Span]]:
+        return dates.places_of_dates(self.text, self._years)
 
     def _of_a_number(self, value: str, quoted: list[Span]) -> tuple[list[Span], list[Span]]:
-        """Returns the quoted places that state the number, and all places that have it in digits."""
+        """Returns the quoted places that state the number, and all places that do."""
         number = Decimal(value)
-        own = self._numbers.get(number, [])
-        agreeing = [(start, end) for start, end in quoted if any(start < last and first < end for first, last in own)]
+        own = self._numbers.get(number) or self._number_words.get(number, [])
+        agreeing = _overlapping(quoted, own)
         if quoted and not agreeing:
             words = self.text[slice(*quoted[0])]
             # Digits were judged above, with the signs round them in view.
@@ -113,24 +126,31 @@ class Excerpt:
         return agreeing, own
 
     def _of_a_moment(self, value: str, kind: Kind, quoted: list[Span]) -> tuple[list[Span], list[Span]]:
-        """Returns the quoted places that state a date or a time, and all other places that do."""
+        """Returns the quoted places that state a date or a time, and all places that do."""
         if kind is Kind.TIME:
             time = isoparser().parse_isotime(value).replace(microsecond=0, tzinfo=None)
             agreeing = [span for span in quoted if time in dates.times_in(self.text[slice(*span)])]
             return agreeing, self._searchable.find_all(value) or self._searchable.find_all(value[:5])
         moment = isoparse(value)
-        time = moment.time().replace(microsecond=0)
+        date, time = moment.date(), moment.time().replace(microsecond=0)
+        own = self._dates.get(date, [])
+        agreeing = _overlapping(quoted, own)
+        if quoted and not agreeing and date in dates.dates_in_words(self.text[slice(*quoted[0])], self._years):
+            agreeing = quoted
 
-        def states_it(start: int, end: int) -> bool:
-            if not dates.states_date(self.text[start:end], moment.date(), self.text):
-                return False
-            if kind is Kind.DATE or (time == datetime.time() and not dates.times_in(self.text[start:end])):
+        def has_the_time(span: Span) -> bool:
+            if kind is Kind.DATE or (time == datetime.time() and not dates.times_in(self.text[slice(*span)])):
                 return True
-            return time in dates.times_in(self.text[max(0, start - _AROUND_A_DATE) : end + _AROUND_A_DATE])
+            return time in dates.times_in(self.text[max(0, span[0] - _AROUND_A_DATE) : span[1] + _AROUND_A_DATE])
 
-        if agreeing := [span for span in quoted if states_it(*span)]:
-            return agreeing, []
-        return [], [span for span in self._dates if states_it(*span)]
+        return list(filter(has_the_time, agreeing)), list(filter(has_the_time, own))
+
+
+def _overlapping(spans: list[Span], others: list[Span]) -> list[Span]:
+    """Returns the spans that share a character with one of the others, which are in order."""
+    return [
+        span for span in spans if (before := bisect.bisect_left(others, (span[1],))) and others[before - 1][1] > span[0]
+    ]
 
 
 def _letters_and_digits(text: str) -> str:

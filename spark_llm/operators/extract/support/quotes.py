@@ -27,14 +27,23 @@ _PLAIN_FORMS = {
 # Soft hyphens and marks of direction, a Turkish I's dot, Arabic's stretching, the optional vowels of Hebrew
 # and Arabic, and the styles of emoji.
 _OPTIONAL = regex.compile(r"[\p{Cf}\u0307\u0640\u0591-\u05c7\u064b-\u0652\u0670\ufe00-\ufe0f]")
-_ESCAPE = re.compile(r"&#?\w{2,8};|\\[nrt\"]")
-_GAP = re.compile(r"[\s-]+")
-_GAP_WITH_A_LINE_BREAK = re.compile(r"[ -]*\n[\s-]*")
+_MARKUP = re.compile(r"&#?\w{2,8};|\\[nrt\"]|\*\*|^>+|<br ?/?>|</?(?:a|b|i|u|em|strong|span)\b[^<>]{0,200}>", re.M)
+_GAP = re.compile(r"[\s,;-]+")
+_GAP_WITH_A_LINE_BREAK = re.compile(r"[ ,;-]*\n[\s,;-]*")
 _INSIDE_A_NUMBER = re.compile(r"(?<=\d)[.,]?\d|(?<=\d[.,])\d")
+_BETWEEN_CELLS = re.compile(r'[^\W\d]"?,\S|\S,"?[^\W\d]')
+_LAST_ACCENTS = regex.compile(r"\p{M}+$")
 _LETTER = regex.compile(r"[\p{L}\p{M}]")
 _WITHOUT_WORD_GAPS = regex.compile(r"[\p{Han}\p{Kana}\p{Hira}\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]")
 _WITH_PREFIXES = regex.compile(r"[\p{Arabic}\p{Hebrew}]")
-_LONGEST_AFFIX = 4
+_LONGEST_PREFIX, _LONGEST_SUFFIX = 4, 3
+_LATIN = regex.compile(r"\p{Latin}")
+# A word's last letter, and then a plural or a case ending of Hungarian or Finnish. Any other finds India in Indiana.
+_WITH_A_LATIN_ENDING = re.compile(
+    r"[áéóőúű][nt]|(.)\1[ae]l|.(?:s|i|ig|ért|[eoö]n|[aeoö]t|b[ae]n?|r[ae]|[brt][óő]l|n[ae]k|n[áé]l|h[oeö]z|v[ae]l"
+    r"|s[st][aä]|l[lt][aäe])"
+)
+_ONLY_PUNCTUATION = re.compile(r"[.,;:!?'()\[\]{}/_*]*")
 
 
 class _Translation(dict[int, str]):
@@ -62,24 +71,35 @@ _WITHOUT_GAPS = _Translation(lambda character: _GAP.sub("", _plain_form(characte
 _LENGTHS_WITHOUT_GAPS = _Translation(lambda character: chr(len(character.translate(_WITHOUT_GAPS))))
 
 
-def _unescaped(text: str) -> str:
-    """Replaces the escapes of HTML and JSON by what they stand for, padded so that no offset changes."""
+def _without_markup(text: str) -> str:
+    """Replaces escapes and inline markup by what they stand for, padded so that no offset changes."""
 
-    def meaning(escape: re.Match[str]) -> str:
-        if escape[0].startswith("&"):
-            return html.unescape(escape[0]).ljust(len(escape[0]), _PADDING)
-        return _PADDING + '"' if escape[0].endswith('"') else "\n "
+    def meaning(markup: re.Match[str]) -> str:
+        if markup[0].startswith("&"):
+            return html.unescape(markup[0]).ljust(len(markup[0]), _PADDING)
+        if markup[0] == '\\"':
+            return _PADDING + '"'
+        return ("\n" if markup[0].startswith(("\\", "<br")) else "").ljust(len(markup[0]), _PADDING)
 
-    return _ESCAPE.sub(meaning, text)
+    return _MARKUP.sub(meaning, text)
 
 
 def _with_single_gaps(text: str) -> str:
-    return _GAP.sub(lambda gap: "-" if "-" in gap[0] else " ", text)
+    def single(gap: re.Match[str]) -> str:
+        return "-" if "-" in gap[0] else "," if gap[0].strip() else " "
+
+    return _GAP.sub(single, text)
 
 
 def plain(text: str) -> str:
     """Returns a form that is equal for texts which differ only in case, white space and typography."""
-    return _with_single_gaps(_unescaped(text).translate(_PLAIN)).strip()
+    return _with_single_gaps(_without_markup(text).translate(_PLAIN)).strip()
+
+
+def is_in_a_row_of_csv(text: str, offset: int) -> bool:
+    """Returns whether the commas round an offset part cells, which shows in one that has a word right beside it."""
+    before, after = text[max(0, offset - 40) : offset], text[offset : offset + 40]
+    return bool(_BETWEEN_CELLS.search(before.rpartition("\n")[2] + after.partition("\n")[0]))
 
 
 @cache
@@ -89,57 +109,65 @@ def _continues_a_word(character: str) -> bool:
 
 class Searchable:
     def __init__(self, text: str) -> None:
-        self._text = _unescaped(text)
+        self._text = _without_markup(text)
 
     @cached_property
     def _without_gaps(self) -> tuple[str, Any]:
-        """The plain text without spaces and hyphens, and the offset that each of its characters had."""
+        """The plain text without spaces, commas and hyphens, and the offset that each of its characters had."""
         lengths = np.frombuffer(self._text.translate(_LENGTHS_WITHOUT_GAPS).encode(), np.uint8)
         return self._text.translate(_WITHOUT_GAPS), np.repeat(np.arange(len(lengths)), lengths)
 
     def find_all(self, quote: str) -> list[Span]:
         """Returns the places where the quote stands as whole words, or if there are none, with an affix."""
-        words = plain(quote).strip("- ")
+        words = plain(quote).strip("-,. ")
         letters, (text, offsets) = _GAP.sub("", words), self._without_gaps
         as_whole_words, with_affixes, at = [], [], -1
-        for _ in range(_MOST_TRIES if letters else 0):
+        for _ in range(0 if _ONLY_PUNCTUATION.fullmatch(letters) else _MOST_TRIES):
             if (at := text.find(letters, at + 1)) < 0:
                 break
             start, end = int(offsets[at]), int(offsets[at + len(letters) - 1]) + 1
-            if _INSIDE_A_NUMBER.match(self._text, start) or _INSIDE_A_NUMBER.match(self._text, end):
+            if self._is_inside_a_number(start) or self._is_inside_a_number(end):
                 continue
             prefix, suffix = self._letters_beyond(start, -1), self._letters_beyond(end - 1, 1)
-            if not (prefix or suffix):
-                if self._has_the_gaps_of(words, start, end):
-                    as_whole_words.append((start, end))
-            elif _may_be_affixes(words, prefix, suffix) and self._has_the_gaps_of(words, start, end):
-                with_affixes.append((start, end))
+            if (prefix or suffix) and not _may_be_affixes(words, prefix, self._text[end - 1 : end + suffix]):
+                continue
+            found = self._text[start:end].translate(_PLAIN).strip()
+            # An ending may lengthen the vowel before it.
+            if _has_the_gaps_of(words, found) or (suffix and _has_the_gaps_of(words, _LAST_ACCENTS.sub("", found))):
+                (with_affixes if prefix or suffix else as_whole_words).append((start, end))
         return as_whole_words or with_affixes
+
+    def _is_inside_a_number(self, offset: int) -> bool:
+        if not _INSIDE_A_NUMBER.match(self._text, offset):
+            return False
+        return not ("," in self._text[offset - 1 : offset + 1] and is_in_a_row_of_csv(self._text, offset))
 
     def _letters_beyond(self, offset: int, step: int) -> int:
         """Counts the further letters of the word at an offset, up to one more than an affix may have."""
-        for count in range(_LONGEST_AFFIX + 2):
-            at = offset + count * step
-            if not (0 <= at < len(self._text) and _continues_a_word(self._text[at])):
-                return max(0, count - 1)
-        return _LONGEST_AFFIX + 1
-
-    def _has_the_gaps_of(self, words: str, start: int, end: int) -> bool:
-        """Returns whether the text has its spaces and hyphens where the words do. A line break may stand anywhere."""
-        found = self._text[start:end].translate(_PLAIN).strip()
-        if _with_single_gaps(found) == words:
-            return True
-        lines = [re.escape(_with_single_gaps(line)) for line in _GAP_WITH_A_LINE_BREAK.split(found)]
-        return len(lines) > 1 and bool(re.fullmatch("[ -]?".join(lines), words))
+        if not _continues_a_word(self._text[offset]):
+            return 0
+        count, offset = 0, offset + step
+        while count <= _LONGEST_PREFIX and 0 <= offset < len(self._text) and _continues_a_word(self._text[offset]):
+            count, offset = count + 1, offset + step
+        return count
 
 
-def _may_be_affixes(words: str, prefix: int, suffix: int) -> bool:
-    """Returns whether so many letters before and after the words leave them the same words.
+def _has_the_gaps_of(words: str, found: str) -> bool:
+    """Returns whether a text has its spaces, commas and hyphens where the words do. A line break may stand anywhere."""
+    if _with_single_gaps(found) == words:
+        return True
+    lines = [re.escape(_with_single_gaps(line)) for line in _GAP_WITH_A_LINE_BREAK.split(found)]
+    return len(lines) > 1 and bool(re.fullmatch("[ ,-]?".join(lines), words))
+
+
+def _may_be_affixes(words: str, prefix: int, ending: str) -> bool:
+    """Returns whether the words stay the same with so many letters before them, and `ending` from their last one on.
 
     Many languages add endings to a name. Arabic and Hebrew also join articles and prepositions to its start.
     """
-    if max(prefix, suffix) > _LONGEST_AFFIX:
+    if prefix > _LONGEST_PREFIX or len(ending) > 1 + _LONGEST_SUFFIX:
         return False
     if _WITH_PREFIXES.match(words):
         return len(words) >= 3
-    return not prefix and len(words) >= 4
+    is_an_ending = not _LATIN.match(ending) or _WITH_A_LATIN_ENDING.fullmatch(ending.lower())
+    return not prefix and len(words) >= 4 and bool(is_an_ending)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import itertools
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -83,8 +84,9 @@ class _Placer:
     def place_from(self, trace: Trace, offset: int) -> None:
         """Gives a trace the first free place from an offset on. Failing that, it takes one before, or shares one."""
         first = bisect.bisect_left(trace.supports, (offset,))
-        in_order = [*trace.supports[first:], *reversed(trace.supports[:first])]
-        self._take(trace, next(filter(self._is_free, in_order), in_order[0] if in_order else None))
+        in_order = itertools.chain(range(first, len(trace.supports)), reversed(range(first)))
+        free = (trace.supports[at] for at in in_order if self._is_free(trace.supports[at]))
+        self._take(trace, next(free, trace.supports[min(first, len(trace.supports) - 1)] if trace.supports else None))
 
     def place_items(self, items: list[Tree], offset: int) -> None:
         rows = [{path: one for path, one in traces_in(item, into_lists=False) if one.supports} for item in items]
@@ -160,7 +162,8 @@ class _Placer:
         for number, (own, at) in enumerate(anchors):
             if trace := rows[at].get(field):
                 last, following = limits[number], limits[number + 2]
-                free = [span for span in trace.supports if self._is_free(span) or _reaches_beyond(span, own)]
+                first, end = (bisect.bisect_left(trace.supports, (offset,)) for offset in (last[0], following[0]))
+                free = [span for span in trace.supports[first:end] if self._is_free(span) or _reaches_beyond(span, own)]
                 after.append(_Nearby(trace, own, [one for one in free if own[0] < one[1] and one[0] < following[0]]))
                 before.append(_Nearby(trace, own, [one for one in free[::-1] if last[1] < one[1] and one[0] < own[1]]))
         for side in sorted((after, before), key=self._merit, reverse=True):

@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 import httpx
+from tenacity import AsyncRetrying
 
 from spark_llm.display import counted
 from spark_llm.errors import ConfigError, ServerLostError, ServerStartError, SparkLLMError
@@ -184,35 +185,42 @@ class EngineKeeper:
             self._counts["restarts"] += 1
 
     async def _start(self) -> None:
-        pauses, failures = repositories.pauses(self.lease.startup_timeout), 0
-        while True:
-            await self._gather_followers()
-            try:
-                info = await self._launch()
-                break
-            except ConfigError as error:
-                await self._end_engines(grace=1)
-                kind = ServerLostError if self._has_served else ServerStartError
-                raise kind(f"{self.who} cannot start. {error}") from None
-            except EngineFailure as failure:
-                await self._end_engines(grace=1)
-                cause = found.kind if (found := self._telling_log()[2]) else None
-                if cause == "hf_rate_limited" and (pause := next(pauses, None)):
-                    await asyncio.sleep(pause)
-                    continue
-                failures += 1
-                if (self._has_served or cause in _PASSING_START_FAULTS) and failures < FAILED_STARTS:
-                    await asyncio.sleep(failures)
-                elif self._has_served:
-                    what = f"was lost ({self._crash or 'it was idle'}) and {failures} restarts failed"
-                    raise ServerLostError(self._explain(what, failure)) from None
-                else:
-                    raise ServerStartError(self._explain("did not start", failure)) from None
+        def is_limited(outcome: object) -> bool:
+            return isinstance(outcome, EngineFailure) and self._cause() == "hf_rate_limited"
+
+        policy = repositories.retrying_while_limited(is_limited, self.lease.startup_timeout, self._launcher.log.note)
+        failures = 0
+        info: ServerInfo | EngineFailure
+        while isinstance(info := await AsyncRetrying(**policy)(self._try_to_start), EngineFailure):
+            failures += 1
+            if (self._has_served or self._cause() in _PASSING_START_FAULTS) and failures < FAILED_STARTS:
+                await asyncio.sleep(failures)
+            elif self._has_served:
+                what = f"was lost ({self._crash or 'it was idle'}) and {failures} restarts failed"
+                raise ServerLostError(self._explain(what, info))
+            else:
+                raise ServerStartError(self._explain("did not start", info))
         assert self._launcher.profile
         self.info = _as_configured(self._launcher.profile.applied_to(info), self.lease)
         self._has_served, self._crash = True, ""
         self.followers.tell(Serving(self.info))
         self._enter("ready")
+
+    async def _try_to_start(self) -> ServerInfo | EngineFailure:
+        await self._gather_followers()
+        try:
+            return await self._launch()
+        except ConfigError as error:
+            await self._end_engines(grace=1)
+            kind = ServerLostError if self._has_served else ServerStartError
+            raise kind(f"{self.who} cannot start. {error}") from None
+        except EngineFailure as failure:
+            await self._end_engines(grace=1)
+            return failure
+
+    def _cause(self) -> str | None:
+        """Returns the kind of failure that the log shows."""
+        return found.kind if (found := self._telling_log()[2]) else None
 
     async def _gather_followers(self) -> None:
         began = time.monotonic()

@@ -5,6 +5,8 @@ from __future__ import annotations
 import asyncio
 import secrets
 
+from tenacity import AsyncRetrying
+
 from spark_llm.serving.executor.engine.engine_log import EngineLog
 from spark_llm.serving.executor.engine.engine_process import EngineProcess
 from spark_llm.serving.executor.host import facts, repositories
@@ -70,12 +72,16 @@ class Launcher:
         self._folder.write_claim(None)
 
     async def _facts_and_adapters(self) -> tuple[facts.HostFacts, dict[str, str]]:
-        spec, pauses = self.lease.spec, repositories.pauses(self.lease.startup_timeout)
-        while True:
+        spec, seconds = self.lease.spec, self.lease.startup_timeout
+
+        async def gather() -> tuple[facts.HostFacts, dict[str, str] | None]:
             host = await asyncio.to_thread(facts.gather, spec, self._executor, patient=True)
-            adapters = await asyncio.to_thread(repositories.adapter_folders, spec, self.lease.startup_timeout)
-            is_limited = adapters is None or (host.model and host.model.problem == "rate_limited")
-            if not is_limited or (pause := next(pauses, None)) is None:
-                return host, adapters or {}
-            self.log.note(repositories.RATE_IS_LIMITED)
-            await asyncio.sleep(pause)
+            return host, await asyncio.to_thread(repositories.adapter_folders, spec, seconds)
+
+        def is_limited(found: tuple[facts.HostFacts, dict[str, str] | None]) -> bool:
+            host, adapters = found
+            return adapters is None or bool(host.model and host.model.problem == "rate_limited")
+
+        retrying = AsyncRetrying(**repositories.retrying_while_limited(is_limited, seconds, self.log.note))
+        host, adapters = await retrying.wraps(gather)()
+        return host, adapters or {}

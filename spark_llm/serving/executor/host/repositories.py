@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import itertools
 import json
 import os
 import random
 import re
 import subprocess
-import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
+
+import tenacity
 
 from spark_llm.errors import ConfigError
 from spark_llm.serving.executor.host.environment import inherited_environment
@@ -20,17 +20,24 @@ from spark_llm.serving.spec import ServerSpec
 
 _REPOSITORY = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 _SECONDS_TO_ASK = 60
-RATE_IS_LIMITED = "Hugging Face is limiting the rate of requests. Waiting."
+_RATE_IS_LIMITED = "Hugging Face is limiting the rate of requests. Waiting."
 
 
-def pauses(seconds: float) -> Iterator[float]:
-    """Yields how long to wait after each HTTP 429, until so many seconds from now.
+def retrying_while_limited(
+    is_limited: Callable[[Any], bool], seconds: float, say: Callable[[str], object]
+) -> dict[str, Any]:
+    """Returns tenacity's arguments for a call that is repeated while it meets HTTP 429, for so many seconds at most.
 
-    Many servers start at once, and must not all come back at once.
+    The call then gives its last result.
     """
-    deadline = time.monotonic() + seconds
-    attempts = itertools.takewhile(lambda _: time.monotonic() < deadline, itertools.count())
-    return (2.0 ** min(attempt, 6) * random.uniform(1, 2) for attempt in attempts)
+    return {
+        "retry": tenacity.retry_if_result(is_limited),
+        "stop": tenacity.stop_after_delay(seconds),
+        # Many servers start at once, and must not all come back at once.
+        "wait": lambda state: 2.0 ** min(state.attempt_number - 1, 6) * random.uniform(1, 2),
+        "before_sleep": lambda state: state.attempt_number == 1 and say(_RATE_IS_LIMITED),
+        "retry_error_callback": lambda state: state.outcome.result(),
+    }
 
 
 def resolve(spec: ServerSpec) -> dict[str, str] | None:

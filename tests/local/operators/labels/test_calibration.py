@@ -1,11 +1,9 @@
 """`calibrate`, `probability` and `threshold`, against a simulated model that leans towards one answer."""
 
-import json
-
 import pytest
 
 from spark_llm import ConfigError, Endpoint
-from tests.support import mock_server, sent, simulated_endpoint
+from tests.support import mock_server, sent
 
 # It says a and Yes to everything, though less surely where they are wrong.
 LEANING = {
@@ -16,18 +14,7 @@ LEANING = {
 }
 TEXTS = {f"{word} {number}": word for word in ("apple", "bread", "cheese") for number in range(400)}
 ALIKE = {"N/A": {"x": 0.9, "card": 0.1}, "here": {"x": 0.6, "card": 0.4}, "elsewhere": {"x": 0.99, "card": 1e-12}}
-
-
-@pytest.fixture(scope="module")
-def url(tmp_path_factory):
-    known = {
-        **{text: LEANING[word] for text, word in TEXTS.items()},
-        **ALIKE,
-        "N/A": {**LEANING["N/A"], **ALIKE["N/A"]},
-    }
-    (labels := tmp_path_factory.mktemp("sim") / "labels.json").write_text(json.dumps(known))
-    with simulated_endpoint(labels.parent, labels=labels) as found:
-        yield found
+KNOWN = {**{text: LEANING[word] for text, word in TEXTS.items()}, **ALIKE, "N/A": {**LEANING["N/A"], **ALIKE["N/A"]}}
 
 
 def foods(spark, each, label=lambda word: word[0]):

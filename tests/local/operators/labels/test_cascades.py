@@ -1,13 +1,12 @@
 """`classify` and `filter`, against a simulated model that knows the right labels."""
 
-import json
 import random
 
 import pytest
 from pyspark.sql import functions as F
 
 from spark_llm import ConfigError, InferenceError
-from tests.support import control, sent, simulated_endpoint
+from tests.support import control, sent
 
 TOPICS = {"food": "bread soup rice", "sport": "ball goal race", "money": "bank loan coin"}
 rng = random.Random(0)
@@ -31,14 +30,7 @@ def risk(number):
 
 
 RISKS = dict(map(risk, range(8000)))
-
-
-@pytest.fixture(scope="module")
-def url(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("sim")
-    (folder / "labels.json").write_text(json.dumps({**TRUTH, **FAINT, **RISKS}))
-    with simulated_endpoint(folder, labels=folder / "labels.json") as found:
-        yield found
+KNOWN = {**TRUTH, **FAINT, **RISKS}
 
 
 def frame(spark, truth, more=()):

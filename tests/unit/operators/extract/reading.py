@@ -43,7 +43,7 @@ def _readings(chunk, read):
 def extracted(recipe, texts, read, *, words=10**9, choose=None, probabilities=None):
     """`read` gives the reply for a text, and `choose` the right one of a Choice's values."""
     texts = [texts] if isinstance(texts, str) else texts
-    record = {**dict.fromkeys([*RECORD, *checking.INPUTS]), "text": ""}
+    record = {**dict.fromkeys([*RECORD, *checking.INPUTS]), "text": "", "call": "test"}
     record["request"] = json.dumps({f"v{at}": text for at, text in enumerate(texts)})
     chunks = [cut.chunk for cut in asyncio.run(chunking.cut(texts, [], words, count_words))]
     if chunks:

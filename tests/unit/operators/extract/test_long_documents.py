@@ -125,7 +125,7 @@ def test_one_buyer_one_total_and_two_parties_among_other_mentions(gaps, words, i
         return str(read("\n".join(choice.passages))["total"]) if choice.field == "total" else "Alice Meyer"
 
     schema = struct(buyer=struct(name=TEXT, city=TEXT), total=WHOLE, parties=array(TEXT, uniqueItems=is_unique))
-    assert len(holds(schema, text, read, words, choose).asked) <= 3
+    assert len(holds(schema, text, read, words, choose).asked) <= 4, "two choices, and one question for each party"
 
 
 @law(60)
@@ -151,6 +151,28 @@ def test_an_item_that_is_bought_again_far_away_stays():
     text = f"Bought: pen\n{FILLER * 30}Bought: pen\n"
     found = holds(struct(items=array(TEXT)), text, lambda text: {"items": re.findall(r"Bought: (\w+)", text)}, 50)
     assert len(found.asked) == 1
+
+
+def test_a_chunk_that_loses_a_choice_keeps_its_list_and_its_other_values():
+    lines = [f"Line: part {number}\n" for number in range(45)]
+    text = "".join(["From: Acme\n", *lines[:12], "Subtotal: 100\n", *lines[12:], "Total: 900\n"])
+
+    def read(text):
+        totals, vendor = re.findall(r"otal: (\d+)", text), "Acme" if "Acme" in text else None
+        found = {"vendor": vendor, "total": int(totals[-1]) if totals else None}
+        return {"invoice": {**found, "lines": re.findall(r"Line: (.+)", text)}}
+
+    holds(struct(invoice=struct(vendor=TEXT, total=WHOLE, lines=array(TEXT))), text, read, 60, lambda choice: "900")
+
+
+def test_a_later_mention_of_an_item_is_no_item_and_one_that_is_listed_again_is():
+    text = (FILLER * 30).join(["Acme (the seller)\nItem: bolt\n", "Acme shall pay.\n", "Item: bolt\n"])
+
+    def read(text):
+        party = [{"name": "Acme", "role": "seller" if "seller" in text else None}] if "Acme" in text else []
+        return {"things": party + [{"name": name, "role": None} for name in re.findall(r"Item: (\w+)", text)]}
+
+    holds(struct(things=array(struct(name=TEXT, role=TEXT))), text, read, 50)
 
 
 def test_many_rivals_are_narrowed_down_and_those_without_support_are_no_rivals():

@@ -67,6 +67,15 @@ def is_kept(kind, text, value, quote=None):
         ("Pay $1,232.25.", "232", None),
         ("a - c", " - ", None),
         ("abc", "a.c", None),
+        ("At 1 Main St\nSalem, OR.", "1 Main St, Salem, OR", "1 Main St\nSalem, OR"),
+        ("By **Acme** <b>Inc</b> today", "Acme Inc.", "Acme** <b>Inc"),
+        ("> the late\n> delivery", "the late delivery", "the late\n> delivery"),
+        ("Bob,90210,5", "90210", "90210"),
+        ("Ann\u00e1nak", "Anna", "Ann\u00e1"),
+        ("In Indiana, bob@example.com", "India", None),
+        ("In Indiana, bob@example.com", "bob@example.co", None),
+        ("A textbook, new.", "text", None),
+        ("A textbook, new.", ",", None),
     ],
 )
 def test_a_quote_is_found_whatever_its_typography(text, quote, found):
@@ -89,6 +98,9 @@ def test_any_word_of_a_text_is_found_in_it_in_any_normal_form(words, data):
         ("Summe: 1.232,25 EUR", "1.232,25 EUR", [1232.25], [1.232, 123225]),
         ("1\u202f232,25 \u20ac", None, [1232.25], [1232]),
         ("CHF 1\u2019232.50", None, [1232.5], [232.5]),
+        ("nut,10,250.00", None, [10, 250], [25]),
+        ("A rate of 0.125", None, [0.125], [125]),
+        ("One table for two", None, [2], [1]),
         ("Rs 12,34,567", None, [1234567], [34]),
         ("Balance -250", "250", [-250], [250]),
         ("Balance ($250)", "($250)", [-250, 250], []),
@@ -140,6 +152,12 @@ def test_a_date_in_any_countrys_form_supports_itself_and_no_other_month(date, lo
     ("kind", "text", "quote", "right", "wrong"),
     [
         (DATE, "Issued 2026-02-03, due 2026-03-02.", "2026-02-03", "2026-02-03", "2026-03-02"),
+        (DATE, "March 15, 2024, due April 14, 2024", "March 15, 2024, due April 14", "2024-03-15", "2024-04-15"),
+        (DATE, "15 March 2023; order 2024", "15 March", "2023-03-15", "2024-03-15"),
+        (DATE, "On 15MAR2024. You may pay in 30 days.", None, "2024-03-15", "2024-05-30"),
+        (DATE, "1. 03/15/2024 Rent", None, "2024-03-15", "2015-03-01"),
+        (DATE, "3-5 March 2026", "3-5 March 2026", "2026-03-03", "2026-03-04"),
+        ({"enum": [1, 2, 5]}, "I give 2 stars of 5.", "2 stars", 2, 5),
         (DATE, "In 2026: pay by 13 Feb.", "13 Feb", "2026-02-13", "2027-02-13"),
         (DATE, "this thirteenth day of May, 2026", "thirteenth day of May, 2026", "2026-05-13", "2026-05-30"),
         (MOMENT, "On 3 May 2026 at 2:30 p.m.", "3 May 2026 at 2:30 p.m.", "2026-05-03T14:30", "2026-05-03T02:30"),
@@ -215,6 +233,15 @@ def test_a_field_that_cannot_be_null_fails_its_row_and_a_default_fills_in():
     found = said(Order, "From Beta.", reply)
     assert (found.value, found.evidence[0].value) == (None, "Acme")
     assert "vendor has no support" in found.error and "composed=['vendor']" in found.error and "Acme" not in found.error
+
+
+def test_a_blank_text_stays_where_it_cannot_be_null_and_a_composed_value_outlasts_its_neighbour():
+    schema = struct(
+        "note", note=TEXT, tags={"type": "object", "additionalProperties": TEXT}, r=struct(n=WHOLE, gist=TEXT)
+    )
+    reply = {"note": "", "tags": {"a": "", "b": "Acme"}, "r": {"n": 4, "gist": "Fine"}}
+    found = said(schema, "From Acme.", reply, composed=["r.gist"])
+    assert found.value == {"note": "", "tags": {"b": "Acme"}, "r": {"n": None, "gist": "Fine"}}
 
 
 def test_a_value_may_stand_in_any_column_or_run_over_two():

@@ -39,6 +39,7 @@ def test_fields_that_are_stated_are_found_and_with_examples_others_are_left_null
     assert missed == []
     found = of(llm.generate(df, INVOICES.template, schema=INVOICES.ddl, examples=INVOICES.rows(4, seed=1)))
     assert [one.vendor for one in found] == [fields["vendor"] for fields in wanted]
+    assert found[0].po_number is None
     absent = [one[name] for one, fields in zip(found, wanted, strict=True) for name in fields if fields[name] is None]
     assert absent.count(None) >= len(absent) / 2
 
@@ -63,11 +64,11 @@ def test_extract_finds_the_fields_of_a_short_and_of_a_long_document(spark, llm):
     done = llm.extract(prompts(spark, texts), "{prompt}", INVOICES.described_ddl, evidence=True, chunk_tokens=150)
     short, long = sorted(done.collect(), key=lambda row: len(row.prompt))
     assert short.fields.asDict() == wanted
-    # Where chunks disagree, this model often picks a wrong value. The `extraction` benchmark measures that.
     assert long.fields.vendor == wanted["vendor"]
     for row in (short, long):
-        places = {one.field: row.prompt[one.start : one.end] for one in row.fields_evidence}
-        assert places["vendor"] == wanted["vendor"]
+        assert sum(row.fields[name] == value for name, value in wanted.items()) >= 2
+        places = {one.field: row.prompt[one.start : one.end] for one in row.fields_evidence if one.kept}
+        assert (places["vendor"], places["po_number"]) == (wanted["vendor"], wanted["po_number"])
 
 
 def test_join_ranks_the_same_products_first_and_deduplicate_groups_them(spark, llm):

@@ -85,8 +85,10 @@ def traced(
         if value is None or (isinstance(value, str) and not value.strip()):
             return None
         kind, quote, probability = kind_of(node, shape), reply.quotes.get(path), reply.probabilities.get(path)
-        supports = excerpt.supports_of(value, kind, quote)
         needs_support = is_checked and not schema.is_composed(name or ROOT) and "const" not in non_null(node)
+        if needs_support and kind is Kind.TEXT and isinstance(value, str) and "maxLength" not in non_null(node):
+            value = excerpt.in_own_words(value)
+        supports = excerpt.supports_of(value, kind, quote)
         is_likely = min_probability is None or (probability or 0.0) >= min_probability
         is_kept = schema.is_composed(name or ROOT) or (is_likely and (bool(supports) or not needs_support))
         return Trace(value, value if kind is Kind.TEXT else quote, probability, needs_support, is_kept, supports)

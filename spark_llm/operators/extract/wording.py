@@ -13,24 +13,29 @@ _KINDS = {"string": "text", "boolean": "true or false", "date": "date as YYYY-MM
 _KINDS.update(dict.fromkeys(("timestamp", "timestamp_ntz"), "date and time as YYYY-MM-DDThh:mm:ss"))
 _KINDS.update(dict.fromkeys(("byte", "short", "integer", "long"), "whole number"))
 _KINDS.update(dict.fromkeys(("float", "double", "decimal"), "number"))
+_ABOUT_QUOTES = " A field that ends in _quote holds the exact words that state the one before it."
 
 
 def for_the_model(schema: FieldSchema, instruction: str | None) -> Wording:
     """Returns the wording that is sent. It may change freely, and stored answers are still found."""
-    return in_keys(schema, instruction, has_quotes=schema.has_quotes)
+    but = f", except for {', '.join(sorted(schema.composed))}" if schema.composed else ""
+    rules = f"Copy each value exactly from the text{but}. Use null for any that the text does not state."
+    return _asking(schema, instruction, rules + _ABOUT_QUOTES if schema.has_quotes else rules)
 
 
 def in_keys(schema: FieldSchema, instruction: str | None, *, has_quotes: bool) -> Wording:
-    """Returns the wording that stands in checkpoints' keys. It must never change, nor may `_listed`."""
+    """Returns the wording that stands in checkpoints' keys. It must never change, nor may what it is made of."""
+    rules = "Use null if not stated."
+    return _asking(schema, instruction, rules + _ABOUT_QUOTES if has_quotes else rules)
+
+
+def _asking(schema: FieldSchema, instruction: str | None, rules: str) -> Wording:
     if schema.shape.kind == "struct":
         listed = _listed(schema.declared, schema.shape)
     else:
         listed = _listed({"properties": {"answer": schema.declared}}, Shape("struct", {"answer": schema.shape}))
     own = f"{instruction.strip()}\n" if instruction else ""
-    asked = f"From this text, give JSON with {listed}. Use null if not stated."
-    if has_quotes:
-        asked += " A field that ends in _quote holds the exact words that state the one before it."
-    return Wording(after=f"\n\n{own}{asked}")
+    return Wording(after=f"\n\n{own}From this text, give JSON with {listed}. {rules}")
 
 
 def question(name: str, description: str | None, values: list[str]) -> str:

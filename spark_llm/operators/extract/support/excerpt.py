@@ -72,6 +72,13 @@ class Excerpt:
             self._known[key] = self._supports_of(*key)
         return self._known[key]
 
+    def in_own_words(self, text: str) -> str:
+        """Returns the word for a number that the model has put into digits, such as "five". Any other text stays."""
+        if text.isdecimal() and not self.supports_of(text, Kind.TEXT, None):
+            for start, end in self._number_words.get(Decimal(text), ()):
+                return self.text[start:end]
+        return text
+
     def _supports_of(self, kind: Kind, value: str, quote: str | None) -> list[Span]:
         if kind is Kind.TEXT:
             spellings = dict.fromkeys((value, _SCHEME.sub("", value).rstrip("/")))  # an address may be made whole

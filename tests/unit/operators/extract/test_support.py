@@ -280,3 +280,10 @@ def test_the_model_is_asked_for_quotes_and_examples_show_them():
     ((prompt, answer),) = recipe.shots
     assert "who issued it" in prompt
     assert json.loads(answer) == {**examples[0][1], "total_quote": "1,200", "is_paid_quote": examples[0][0]}
+
+
+@pytest.mark.parametrize(
+    ("text", "value"), [("A table for Five.", "Five"), ("Five, or 5 at most.", "5"), ("A table for fifty.", None)]
+)
+def test_a_text_that_the_model_has_put_into_digits_gets_the_documents_word(text, value):
+    assert said(struct(a=TEXT), text, {"a": "5"}).value == {"a": value}

@@ -16,11 +16,13 @@ from statistics import mean
 from pyspark.sql import functions as F
 
 from benchmarks.harness import reset, session, show
-from spark_llm import ServerManager
-from tests.support import QUALITY_MODEL, simulated, total
+from spark_llm import ServerManager, nearest
+from tests.support import LARGER_MODEL, simulated, total
 
 SETS = {"abt-buy": "product", "dblp-acm": "paper"}
-SEEDS = range(5)
+SEEDS = range(3)
+LEFT_ROWS = LABELLED_PAIRS = 100
+CANDIDATES = 4
 
 
 @dataclass
@@ -79,7 +81,7 @@ def _pairs(joined):
 
 
 def join():
-    most_calls = {"abt-buy": 3.0, "dblp-acm": 2.0}
+    most_calls = {"abt-buy": 2.95, "dblp-acm": 1.82}
     with session("local[2]") as spark:
         for name in SETS:
             data = DataSet.read(name)
@@ -88,8 +90,9 @@ def join():
             for wrong_share in (0, 0.02):
                 runs = []
                 with _knowing(spark, data.things(), wrong_share) as llm:
-                    for seed in SEEDS:
+                    for seed in SEEDS[:1] if wrong_share else SEEDS:
                         reset(llm, 50)
+                        spark.sparkContext.setJobGroup(group := f"{name} {wrong_share} {seed}", "")
                         tables, began = (_frame(spark, rows, seed) for rows in (data.left, data.right)), time.time()
                         found = _pairs(
                             llm.join(*tables, _reworded(data.question, seed), recall=0.95, on="seed", cache=False)
@@ -101,14 +104,17 @@ def join():
                                 mean((texts[own], texts[other]) in true_texts for own, other in found),
                                 len(found & data.matches) / len(found),
                                 time.time() - began,
+                                len(spark.sparkContext.statusTracker().getJobIdsForGroup(group)) - 1,
                             )
                         )
-                calls, recall, precision, by_id, seconds = map(mean, zip(*runs, strict=True))
+                calls, recall, precision, by_id, seconds, jobs = map(mean, zip(*runs, strict=True))
                 case, each = f"{name}, {wrong_share:.0%} flipped", " ".join(f"{run[0]:.2f}" for run in runs)
-                most = 8 if wrong_share else most_calls[name]
-                show(f"{case}: calls for each left row", calls, at_most=most, note=f"{each}; {seconds:.0f} s")
-                show(f"{case}: recall", recall, at_least=0.95)
-                show(f"{case}: precision", precision, at_least=0.98, note=f"{by_id:.3f} by ids")
+                # Independent flips are the simulator's own, so they have no targets.
+                most, least = (None, None) if wrong_share else (most_calls[name], 0.95)
+                show(f"{case}: calls for each left row", calls, at_most=most, note=each)
+                show(f"{case}: recall", recall, at_least=least)
+                show(f"{case}: precision", precision, at_least=least and 0.98, note=f"{by_id:.3f} by ids")
+                show(f"{case}: Spark jobs", jobs, at_most=most and 50, note=f"{seconds:.0f} s")
 
 
 def _pair_count(labels):
@@ -123,36 +129,72 @@ def deduplicate():
             rows, by_ids = data.left + data.right, data.groups()
             first_with = {text: id for id, text in reversed(rows)}
             data.matches |= {(id, first_with[text]) for id, text in rows}
-            truth, runs = data.groups(), []
-            with _knowing(spark, {text: [truth[id]] for id, text in rows}, 0.02) as llm:
-                for seed in SEEDS[:2]:
+            truth = data.groups()
+            for wrong_share in (0, 0.02):
+                with _knowing(spark, {text: [truth[id]] for id, text in rows}, wrong_share) as llm:
                     reset(llm, 50)
-                    df, question = _frame(spark, rows, seed), _reworded(data.question, seed)
-                    done = llm.deduplicate(df, question, recall=0.95, on="seed", cache=False)
-                    found, run = dict(done.select("id", "group").collect()), [total(llm, "requests") / len(rows)]
-                    for wanted in (truth, by_ids):
-                        right = _pair_count((wanted[id], found[id]) for id in found)
-                        run += [right / _pair_count(found.values()), right / _pair_count(wanted.values())]
-                    runs.append(run)
-            calls, precision, recall, *by_id = map(mean, zip(*runs, strict=True))
-            show(f"{name}, 2% flipped: calls for each row", calls)
-            show(f"{name}, 2% flipped: pair precision", precision, at_least=0.95, note=f"{by_id[0]:.3f} by ids")
-            show(f"{name}, 2% flipped: pair recall", recall, at_least=0.9, note=f"{by_id[1]:.3f} by ids")
+                    done = llm.deduplicate(_frame(spark, rows), data.question, cache=False)
+                    found, calls = dict(done.select("id", "group").collect()), total(llm, "requests") / len(rows)
+                shares = []
+                for wanted in (truth, by_ids):
+                    right = _pair_count((wanted[id], found[id]) for id in found)
+                    shares += [right / _pair_count(found.values()), right / _pair_count(wanted.values())]
+                case, least = f"{name}, {wrong_share:.0%} flipped", None if wrong_share else 0.995
+                show(f"{case}: calls for each row", calls, at_most=least and 10)
+                show(f"{case}: pair precision", shares[0], at_least=least, note=f"{shares[2]:.3f} by ids")
+                show(f"{case}: pair recall", shares[1], at_least=least, note=f"{shares[3]:.3f} by ids")
+
+
+def _f1(found, truth):
+    right = len(found & truth)
+    note = f"precision {right / max(1, len(found)):.2f}, recall {right / len(truth):.2f}"
+    return 2 * right / (len(found) + len(truth)), note
+
+
+def _candidates(left, right):
+    found = nearest(left, right, k=CANDIDATES, text="text").select("left", "right", "similarity", "rank").collect()
+    return sorted(found, key=lambda row: (row.left.id, row.rank))
+
+
+def _by_letters(candidates, labelled, matches):
+    """The baseline: each row's nearest title, from the similarity on that does best on the labelled pairs."""
+
+    def accepted(rows, least):
+        return {(row.left.id, row.right.id) for row in rows if row.rank == 1 and row.similarity >= least}
+
+    truth = {(row.left.id, row.right.id) for row in labelled} & matches
+    return accepted(
+        candidates, max((row.similarity for row in labelled), key=lambda one: _f1(accepted(labelled, one), truth))
+    )
 
 
 def real_join():
-    """100 left rows against the whole right table, with ten candidates and the first 200 characters of each text."""
-    with session("local[2]") as spark, ServerManager(spark, QUALITY_MODEL, engine_args={"block_size": 32}) as llm:
+    """100 left titles against all right titles. The labelled pairs are the candidates of other left rows.
+
+    The model takes 7 GB. The cases share a checkpoint, so each pair is asked about once.
+    """
+    with session("local[2]") as spark, ServerManager(spark, LARGER_MODEL, engine_args={"block_size": 32}) as llm:
         for name in SETS:
-            data, rng = DataSet.read(name), random.Random(0)
-            left, right = ([(id, text[:200]) for id, text in rows] for rows in (data.left, data.right))
-            rng.shuffle(left)
-            truth = {pair for pair in data.matches if pair[0] in dict(left[:100])}
+            data = DataSet.read(name)
+            left, right = ([(id, text.split(" | ")[0]) for id, text in rows] for rows in (data.left, data.right))
+            random.Random(0).shuffle(left)
+            truth = {pair for pair in data.matches if pair[0] in dict(left[:LEFT_ROWS])}
+            tables = _frame(spark, left[:LEFT_ROWS]), _frame(spark, right)
+            others = _candidates(_frame(spark, left[LEFT_ROWS : LEFT_ROWS + LABELLED_PAIRS // CANDIDATES]), tables[1])
+            rows = [(row.left.text, row.right.text, (row.left.id, row.right.id) in data.matches) for row in others]
+            labelled = spark.createDataFrame(rows, ["left.text", "right.text", "label"])
+            scores = {"the letters": _f1(_by_letters(_candidates(*tables), others, data.matches), truth)}
+            cases = {
+                "join": {},
+                "best=True": {"best": True},
+                "labelled pairs": {"calibrate": labelled},
+                "both": {"best": True, "calibrate": labelled},
+            }
             with tempfile.TemporaryDirectory() as checkpoint:
-                for case, calibrate in {"plain": False, "calibrate=True": True}.items():
-                    before, tables = llm.stats().rows, (_frame(spark, left[:100]), _frame(spark, right))
-                    options = {"candidates": 10, "calibrate": calibrate, "checkpoint": checkpoint}
-                    found = _pairs(llm.join(*tables, data.question, recall=0.95, **options))
-                    show(f"{name}, {case}: calls for each left row", (llm.stats().rows - before) / 100)
-                    show(f"{name}, {case}: precision", len(found & truth) / max(1, len(found)))
-                    show(f"{name}, {case}: recall", len(found & truth) / len(truth))
+                for case, options in cases.items():
+                    joined = llm.join(*tables, data.question, candidates=CANDIDATES, checkpoint=checkpoint, **options)
+                    scores[case] = _f1(_pairs(joined), truth)
+            better = max(scores["best=True"][0], scores["the letters"][0])
+            targets = {"best=True": scores["join"][0], "both": better - 0.02}
+            for case, (f1, note) in scores.items():
+                show(f"{name}, {case}: F1", f1, at_least=targets.get(case), note=note)

@@ -261,7 +261,7 @@ class Verbs:
         question: str,
         *,
         recall: float | None = None,
-        candidates: int = 20,
+        candidates: int | None = None,
         features: Paired | None = None,
         on: Paired | list[Paired] | None = None,
         how: Literal["inner", "left"] = "inner",
@@ -269,6 +269,8 @@ class Verbs:
         calibrate: bool | DataFrame = False,
         probability: str | None = None,
         threshold: float = 0.5,
+        best: bool = False,
+        trial: bool = True,
         checkpoint: Location = None,
         checkpoint_interval: float = 180.0,
         max_requests: int | None = None,
@@ -279,6 +281,7 @@ class Verbs:
         Each left row's `candidates` are its nearest right rows, by the letters of the question's fields or by the
         embeddings in `features`. `on` names columns that must be equal. With `recall`, the model gets only some of
         the candidates, and with probability `confidence` the result has that share of those that it would accept.
+        `best=True` gives a left row at most one match. Labelled pairs in `calibrate` decide whom to believe.
 
             llm.join(shop_a, shop_b, "A: {left.title}\\nB: {right.name}\\nAre A and B the same product?", recall=0.95)
         """
@@ -296,6 +299,8 @@ class Verbs:
             calibrate=calibrate,
             probability=probability,
             threshold=threshold,
+            best=best,
+            trial=trial,
             options=options,
         )
         return self._run(task, left, checkpoint, interval=checkpoint_interval, max_requests=max_requests)
@@ -307,12 +312,13 @@ class Verbs:
         *,
         output: str = "group",
         recall: float | None = None,
-        candidates: int = 20,
+        candidates: int | None = None,
         features: Column | str | None = None,
         on: Columns = None,
         confidence: float = 0.95,
         calibrate: bool | DataFrame = False,
         threshold: float = 0.5,
+        trial: bool = True,
         checkpoint: Location = None,
         checkpoint_interval: float = 180.0,
         max_requests: int | None = None,
@@ -320,7 +326,7 @@ class Verbs:
     ) -> DataFrame:
         """Runs now and returns `df` with a column `output`, which is equal for rows that are the same thing.
 
-        It finds pairs as `join` does, and merges two groups only if most answers across them are a yes.
+        It finds pairs as `join` does, and merges two groups only if nearly all answers across them are a yes.
 
             same = "A: {left.title}\\nB: {right.title}\\nAre A and B the same product?"
             llm.deduplicate(products, same, recall=0.95).dropDuplicates(["group"])
@@ -337,6 +343,7 @@ class Verbs:
             confidence=confidence,
             calibrate=calibrate,
             threshold=threshold,
+            trial=trial,
             options=options,
         )
         return self._run(task, df, checkpoint, interval=checkpoint_interval, max_requests=max_requests)

@@ -116,7 +116,7 @@ VERBS = {
     "classify": Verb(classify),
     "filter": Verb(filter),
     "join": Verb(join),
-    "deduplicate": Verb(deduplicate, requests_a_row=3),
+    "deduplicate": Verb(deduplicate),
     "summarize": Verb(summarize, writes_text=True),
     "batch": Verb(batch, writes_text=True),
 }

@@ -50,7 +50,7 @@ class Store:
         """Returns a copy of new records that lasts at least until they are committed."""
         workspace = self._workspace
         return nullcontext(
-            workspace.keep_without_lineage(records)
+            workspace.keep_across_rounds(records)
             if workspace.has_many_rounds
             else workspace.keep(records, workspace.paid_for)
         )

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
+from decimal import Decimal
 from typing import Any
 
 from pyspark.sql import DataFrame, types
@@ -32,6 +34,7 @@ from spark_llm.requests.frames import inputs
 from spark_llm.requests.frames.columns import column_type
 from spark_llm.requests.recipe import Recipe
 from spark_llm.requests.template import Template
+from spark_llm.schema.json_text import as_text
 from spark_llm.serving.driver.backends import Defaults
 from spark_llm.serving.vllm.thinking import Thinking
 
@@ -57,8 +60,7 @@ def run_job(task: Task, config: Config) -> None:
         given.append(_further_input(place, config, name, fields[name]))
     if len(files := [one.file for one in given if one.file]) == len(given):
         _respelt(task, [list(file.kinds) for file in files], sources)
-    template_fields = Template.parse(task.template).fields if task.template else ()
-    labelled = [_further_input(place, config, "calibrate", template_fields) for place in labelled_places]
+    labelled = [_further_input(place, config, "calibrate", ["label"]) for place in labelled_places]
     needs_catalog = any(place.format == "table" for place in (*read_places, target))
     with open_session(config, needs_catalog=needs_catalog, output=target) as spark, ExitStack() as opened:
         df, *other_frames = frames = [opened.enter_context(one.opened(spark)) for one in given]
@@ -93,8 +95,14 @@ def run_job(task: Task, config: Config) -> None:
             if failed and failed == outcome.counts["rows"] - skipped:
                 raise InferenceError(f"No row got an answer, so {target.name} was not written. The reason is above.")
             added = [*flattened, *(name for name in done.columns if name not in result.names)]
-            is_from_csv = all(place.format == "csv" for place in sources)
-            output = Output(target, config.overwrite, added, is_from_csv, config.mark_formulas)
+            prefixes = [f"{struct}_" for struct in task.input_structs] or [""]
+            from_csv = {
+                prefix + name
+                for prefix, place, frame in zip(prefixes, sources, frames, strict=True)
+                for name in frame.columns
+                if place.format == "csv"
+            }
+            output = Output(target, config.overwrite, from_csv - set(added), config.mark_formulas)
             if (line := task.output_line()) is not None:
                 output.write_lines(done.select(line.alias("value"), POSITION))
             elif task.input_structs:
@@ -125,7 +133,8 @@ def _respelt(task: Task, columns_of_each: list[list[str]], sources: list[Place])
 
 
 def _spelt_like(df: DataFrame, names: list[str]) -> DataFrame:
-    spellings = {loosely(name): name for name in names}
+    """Renames the columns that are spelt loosely. `left_title`, as `join` writes it, stands for `left.title`."""
+    spellings = {loosely(name.replace(".", "_", 1)): name for name in names} | {loosely(name): name for name in names}
     return df.toDF(*(spellings.get(loosely(column), column) for column in df.columns))
 
 
@@ -151,13 +160,25 @@ def _arranged(done: DataFrame, result: Result, *, is_flattened: bool) -> DataFra
 
 def _with_structs_spread(done: DataFrame, structs: Sequence[str]) -> DataFrame:
     """Gives each field of these first columns a column of its own, such as `left_title`, in the inputs' order."""
-    columns = []
+    columns, objects = [], []
     for struct in structs:
-        names = [name for name in done.select(f"{struct}.*").columns if name not in (POSITION, AS_TYPED)]
-        columns += [F.col(struct)[name].alias(f"{struct}_{name}") for name in names]
+        names = done.select(f"{struct}.*").columns
+        fields = {name: F.col(struct)[name] for name in names if name not in (POSITION, AS_TYPED)}
+        columns += [field.alias(f"{struct}_{name}") for name, field in fields.items()]
+        plain = F.to_json(
+            F.struct(*(field.alias(name) for name, field in fields.items())), {"ignoreNullFields": "false"}
+        )
+        objects.append(F.coalesce(F.col(struct)[AS_TYPED], plain) if AS_TYPED in names else plain)
+
+    def as_typed(*rows: str) -> str:
+        records = zip(structs, (json.loads(row, parse_float=Decimal) for row in rows), strict=True)
+        spread = {f"{struct}_{name}": value for struct, record in records for name, value in record.items()}
+        return as_text(spread).encode(errors="backslashreplace").decode()
+
     others = map(inputs.named, done.columns[len(structs) :])
     ordered = done.orderBy(*(F.col(struct)[POSITION] for struct in structs))
-    return ordered.select(*columns, *others, F.monotonically_increasing_id().alias(POSITION))
+    typed = F.udf(as_typed, "string", useArrow=False)(*objects).alias(AS_TYPED)
+    return ordered.select(*columns, typed, *others, F.monotonically_increasing_id().alias(POSITION))
 
 
 def _show(preview: Preview, target: Place) -> None:

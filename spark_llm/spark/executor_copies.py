@@ -12,7 +12,7 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from spark_llm.errors import first_line
-from spark_llm.spark.spark_internals import is_connect, leave_to_server_at_exit, persist_rows, unpersist_quietly
+from spark_llm.spark.spark_internals import is_connect, leave_to_server_at_exit, persist_rows
 
 
 @contextmanager
@@ -69,26 +69,6 @@ def detached(frame: DataFrame, level: StorageLevel) -> DataFrame:
         return _as_view(frame.persist(level), _new_name())
     leave_to_server_at_exit(copy := frame.localCheckpoint(storageLevel=level))
     return copy
-
-
-@contextmanager
-def without_lineage(
-    frame: DataFrame, level: StorageLevel, instead: Callable[[DataFrame], AbstractContextManager[DataFrame]]
-) -> Iterator[DataFrame]:
-    """Yields a copy as `kept` does, of which nothing is computed again.
-
-    Connect has such copies from Spark 4 on, and frees them itself.
-    """
-    if not is_connect(frame.sparkSession):
-        rows, rdd = persist_rows(frame, level, keep_lineage=False)
-        try:
-            yield rows
-        finally:
-            unpersist_quietly(rdd)
-        return
-    copy = detached_if_possible(frame, level)
-    with instead(frame) if copy is frame else nullcontext(copy) as usable:
-        yield usable
 
 
 def detached_if_possible(frame: DataFrame, level: StorageLevel = StorageLevel.DISK_ONLY) -> DataFrame:

@@ -140,11 +140,6 @@ def persist_rows(frame: Any, level: Any, *, keep_lineage: bool) -> tuple[Any, An
     return as_frame(frame, rdd, schema), rdd
 
 
-def unpersist_quietly(rdd: Any) -> None:
-    """Frees a copy without the warning that the RDD's own method logs for one without a lineage."""
-    rdd.sparkContext().unpersistRDD(rdd.id(), False)
-
-
 def leave_to_server_at_exit(copy: Any) -> None:
     """Leaves a Connect session's localCheckpoint to the server, which frees it with the session.
 

@@ -37,7 +37,6 @@ class Workspace:
         # A second copy of what was paid for outlasts the loss of an executor.
         self.paid_for = StorageLevel.DISK_ONLY if self.cluster.manager == "local" else StorageLevel.DISK_ONLY_2
         self.has_many_rounds = False
-        """Whether the call asks again and again, so that its answers must be kept without their lineage."""
         self._held = held
         self._size = 0
         self._partitions: int | None = None
@@ -80,18 +79,19 @@ class Workspace:
                 copy = held.enter_context(executor_copies.kept(frame, level, self.elsewhere))
             yield copy
 
-    def keep_without_lineage(self, frame: DataFrame) -> DataFrame:
-        """Returns a copy of what one round hands to the next. It has no lineage, which would grow with each of them.
+    def keep_across_rounds(self, frame: DataFrame) -> DataFrame:
+        """Returns a copy of what one round hands to the next.
 
-        It cannot be computed again, so it goes to the checkpoint, or else to two executors.
+        In a classic session, what a lost executor held is computed again. Under Connect the plan would grow with each
+        round, so the copy has no lineage, and goes to the checkpoint or else to two executors.
         """
         frame = frame.coalesce(self._partitions) if self._partitions else frame  # each union adds partitions
-        with self.planning():
-            if self.elsewhere is not _no_place:
-                return self._held.enter_context(self.elsewhere(self.planned(frame)))
-            copy = self._held.enter_context(executor_copies.without_lineage(frame, self.paid_for, _no_place))
-        self.count(copy)
-        return copy
+        if not is_connect(self.spark):
+            return self.keep(frame, self.paid_for)
+        if self.elsewhere is not _no_place:
+            return self._held.enter_context(self.elsewhere(frame))
+        copy = executor_copies.detached_if_possible(frame, self.paid_for)
+        return self._held.enter_context(_no_place(frame)) if copy is frame else copy
 
     def planned(self, frame: DataFrame) -> DataFrame:
         """Plans a frame for an action that follows, so that in a small call it takes one job."""

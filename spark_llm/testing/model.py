@@ -50,8 +50,18 @@ def say(prompt: str, body: dict[str, Any]) -> str:
 
 
 def are_the_same(prompt: str, things: dict[str, list[Any]], wrong_share: float) -> str:
-    """Yes if two of the prompt's lines, such as `A: text`, describe one thing. Which answers are wrong is fixed."""
-    described = [thing for line in prompt.split("\n") for thing in things.get(line.partition(": ")[2], ())]
+    """Yes if two of the prompt's lines, such as `A: text`, describe one thing. Which answers are wrong is fixed.
+
+    Among lines such as `Option 1: text`, it picks the first that describes the same thing as another line, or else 0.
+    """
+    described, options = [], {}
+    for name, _, text in (line.partition(": ") for line in prompt.split("\n") if ": " in line):
+        if name.startswith("Option "):
+            options[name.removeprefix("Option ")] = things.get(text, [text])
+        else:
+            described += things.get(text, [text])
+    if options:
+        return next((number for number, own in options.items() if set(own) & set(described)), "0")
     is_wrong = int.from_bytes(hashlib.sha256(prompt.encode()).digest()[:4], "big") < wrong_share * 2**32
     return "Yes" if (len(set(described)) < len(described)) != is_wrong else "No"
 

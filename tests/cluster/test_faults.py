@@ -13,6 +13,7 @@ from spark_llm.checkpoint.executor_store import Store
 from spark_llm.execution.sending import Sending
 from spark_llm.operators.labels import labelling
 from spark_llm.operators.labels.cascade.loop import find_rule
+from spark_llm.operators.matching.judge import Judge
 from spark_llm.serving.executor.host.executor import find_executor
 from spark_llm.serving.spec import ServerSpec
 from spark_llm.spark import executor_copies
@@ -254,6 +255,24 @@ def test_every_verb_keeps_its_rows_when_an_executor_is_lost(spark, tmp_path):
         assert [row.id for row in rows if row.value is None] == [], name
         if VERBS[name].writes_text:
             assert [row.id for row in rows if f"row {row.id}" not in row.value] == [], name
+
+
+def test_a_join_without_a_checkpoint_outlasts_both_executors_that_held_its_answers(spark, tmp_path, monkeypatch):
+    ask = Judge.ask
+
+    def ask_then_lose(judge, pairs):
+        judged = ask(judge, pairs)
+        judge.answers.count()
+        lost = executors()
+        for executor in lost.values():
+            executor.kill()
+        wait_until(lambda: len(executors().keys() - lost.keys()) == 2, 90)
+        return judged
+
+    monkeypatch.setattr(Judge, "ask", ask_then_lose)
+    with simulated_endpoint(tmp_path) as url:
+        rows = VERBS["join"].call(Endpoint(url), numbered_table(spark, 60, 4)).collect()
+    assert sorted((row.id, row.value) for row in rows) == [(id, "Yes") for id in range(60)]
 
 
 @pytest.mark.slow

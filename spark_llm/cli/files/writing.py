@@ -38,9 +38,8 @@ _AS_ANY_PROGRAM_READS = {"escape": '"', "ignoreLeadingWhiteSpace": "false", "ign
 class Output:
     place: Place
     overwrite: bool = False
-    added: Collection[str] = ()
-    """The columns that the input did not have."""
-    is_from_csv: bool = False
+    from_csv: Collection[str] = ()
+    """The columns whose cells came from a CSV file. They go back as they were typed."""
     marks_formulas: bool = True
 
     def write(self, done: DataFrame) -> None:
@@ -84,8 +83,7 @@ class Output:
     def _cells(self, done: DataFrame) -> DataFrame:
         """Returns every column as text, and POSITION."""
         columns = [name for name in done.columns if name not in (AS_TYPED, POSITION)]
-        # Cells that came from a CSV file go back as they were typed.
-        marked = {name for name in columns if self.marks_formulas and (name in self.added or not self.is_from_csv)}
+        marked = {name for name in columns if self.marks_formulas and name not in self.from_csv}
 
         def cell(column: str, value: Any) -> bytes | None:
             text = "" if value is None else as_text(value)

@@ -35,8 +35,8 @@ _TRIED_SHARE = 0.02
 _WORTH_REORDERING = 0.1
 _EXAMPLE_SHOWN = 2000
 _VERB_OF_ARGUMENT = {
-    **dict.fromkeys(("right", "how"), "join"),
-    **dict.fromkeys(("candidates", "on"), "deduplicate"),
+    **dict.fromkeys(("right", "how", "best"), "join"),
+    **dict.fromkeys(("candidates", "on", "trial"), "deduplicate"),
     "labels": "classify",
     **dict.fromkeys(("evidence", "composed", "min_probability", "max_withheld_rate"), "extract"),
     "instruction": "summarize",

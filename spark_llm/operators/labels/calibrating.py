@@ -36,10 +36,10 @@ def check(calibrate: bool | DataFrame, recipe: TextRecipe, synonyms: Mapping[str
         return
     try:
         plan.check_columns(calibrate, _for_calibrating(recipe))
-        calibrate, truth = _labelled(calibrate), _truth(calibrate, recipe, synonyms)
+        calibrate, label = _labelled(calibrate), truth(calibrate, recipe, synonyms)
     except ConfigError as error:
         raise ConfigError(f"calibrate= needs the template's columns and `label`. {error}") from None
-    found = [row[0] for row in calibrate.select(truth).take(limits.CALIBRATION_ROWS + 1)]
+    found = [row[0] for row in calibrate.select(label).take(limits.CALIBRATION_ROWS + 1)]
     if not _LEAST_ROWS <= len(found) <= limits.CALIBRATION_ROWS:
         raise ConfigError(f"calibrate= takes from {_LEAST_ROWS} to {limits.CALIBRATION_ROWS:,} labelled rows. Try 30.")
     labels = recipe.options.get("choices") or ()
@@ -67,7 +67,7 @@ def correction(
     if calibrate is True:
         found = calibration.from_empty_texts(_answers(runner, answered, F.lit(""))[0])
         return Correction(found.scale, found.biases.tolist())
-    logs, names = _answers(runner, answered, _truth(answered, recipe, synonyms))
+    logs, names = _answers(runner, answered, truth(answered, recipe, synonyms))
     labels = list(recipe.options.get("choices") or ())
     trial = calibration.from_labelled_rows(logs, np.array([labels.index(name) for name in names]))
     logger.info(
@@ -105,7 +105,7 @@ def _labelled(rows: DataFrame) -> DataFrame:
     return rows.where(_as_typed(rows) != "")
 
 
-def _truth(labelled: DataFrame, recipe: TextRecipe, synonyms: Mapping[str, str]) -> Column:
+def truth(labelled: DataFrame, recipe: TextRecipe, synonyms: Mapping[str, str]) -> Column:
     """Returns each row's label as the call spells it. Its case counts only where two labels differ in that alone."""
     labels, given = recipe.options.get("choices") or (), _as_typed(labelled)
     uses = Counter(label.strip().lower() for label in labels)
@@ -116,10 +116,10 @@ def _truth(labelled: DataFrame, recipe: TextRecipe, synonyms: Mapping[str, str])
     return F.coalesce(F.try_element_at(known, F.lower(given)), given)
 
 
-def _answers(runner: Runner, answered: DataFrame, truth: Column) -> tuple[Array, list[str]]:
+def _answers(runner: Runner, answered: DataFrame, label: Column) -> tuple[Array, list[str]]:
     """Returns the log-probabilities and the right label of each row, in an order that a resumed call finds again."""
     answer = F.col(answered.columns[-1])
-    found = runner.workspace.collect(answered.select(F.map_values(answer["probabilities"]), truth, answer["error"]))
+    found = runner.workspace.collect(answered.select(F.map_values(answer["probabilities"]), label, answer["error"]))
     if failed := [error for shares, _, error in found if not shares]:
         why = f"{failed[0].kind}: {without_quotation(failed[0].message)}" if failed[0] else "Its fields are null."
         raise InferenceError(f"A row of calibrate= got no answer. Mend it or leave it out. {why}")

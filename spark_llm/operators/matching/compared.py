@@ -23,6 +23,7 @@ from spark_llm.spark import jobs
 SIDES = ("left", "right")
 Paired = Column | str | tuple[Column | str, Column | str]
 """One column for both tables, or the left one's and the right one's."""
+_ANY_NUMBER = types.DecimalType(38, 12)
 
 
 def check_neighbours(argument: str, count: object) -> None:
@@ -62,16 +63,40 @@ def two_tables(
     vectors = (
         [None, None] if features is None else list(map(inputs.vectors_of, tables, for_each_side("features", features)))
     )
-    equal = [_of_one_type(left, right, *for_each_side("on", one)) for one in _conditions(left, right, on)]
+    equal: list[Any] = [_of_one_type(left, right, *for_each_side("on", one)) for one in _conditions(left, right, on)]
+    kinds = [kind for _, _, kind in equal]
     return [
-        Compared(tables[at], names[at], fields[at], vectors[at], [columns[at] for columns in equal]) for at in (0, 1)
+        Compared(tables[at], names[at], fields[at], vectors[at], [one[at] for one in equal], kinds) for at in (0, 1)
     ]
 
 
 def one_table(df: DataFrame, fields: Sequence[Column], features: Any, on: Any) -> Compared:
     names = [] if on is None else on if isinstance(on, list | tuple) else [on]
-    equal = [_of_one_type(df, df, name, name)[0] for name in names]
-    return Compared(df, "The table", fields, None if features is None else inputs.vectors_of(df, features), equal)
+    equal = [_of_one_type(df, df, name, name) for name in names]
+    vector = None if features is None else inputs.vectors_of(df, features)
+    return Compared(df, "The table", fields, vector, [column for column, _, _ in equal], [kind for _, _, kind in equal])
+
+
+def check_spellings_of_numbers(left: Compared, right: Compared) -> None:
+    """Raises ConfigError if two texts under `on` are one number, and one of them has no equal in the other table."""
+    for own, other, kind in zip(left.on, right.on, left.kinds_of_on, strict=True):
+        if not isinstance(kind, types.StringType):
+            continue
+        sides = [
+            table.df.select(column.alias("text"), F.lit(at).alias("side"))
+            for at, (table, column) in enumerate(((left, own), (right, other)))
+        ]
+        texts = sides[0].union(sides[1]).groupBy("text").agg(F.expr("collect_set(side) as sides"))
+        numbers = texts.groupBy(F.expr(f"try_cast(text as {_ANY_NUMBER.simpleString()}) as number")).agg(
+            F.expr("sort_array(collect_list(text)) as texts"),
+            F.expr("size(array_distinct(flatten(collect_list(sides)))) = 2 as is_in_both"),
+            F.expr("min(size(sides)) = 1 as lacks_an_equal"),
+        )
+        if found := numbers.where("number is not null and is_in_both and lacks_an_equal").orderBy("number").head():
+            raise ConfigError(
+                f"on= compares the texts {found.texts[0]!r} and {found.texts[1]!r}, which differ, and are the same "
+                "number. Write that column alike in both tables, or use Parquet or JSON, which have types."
+            )
 
 
 def _conditions(left: DataFrame, right: DataFrame, on: Any) -> list[Any]:
@@ -94,13 +119,23 @@ def _conditions(left: DataFrame, right: DataFrame, on: Any) -> list[Any]:
     return on
 
 
-def _of_one_type(left: DataFrame, right: DataFrame, own: object, other: object) -> tuple[Column, Column]:
+def _of_one_type(
+    left: DataFrame, right: DataFrame, own: object, other: object
+) -> tuple[Column, Column, types.DataType]:
+    """Returns two columns, and the type as which they are compared. As in Spark, a text takes the other one's type."""
     first, second = inputs.column_of(left, own, "on (left)"), inputs.column_of(right, other, "on (right)")
+    problem = f"on cannot compare {shown(own)} with {shown(other)}"
     try:
         both = left.select(first.alias("value")).union(right.select(second))
         kind = both.select("value", F.xxhash64("value")).schema[0].dataType
     except Exception as error:
-        raise ConfigError(f"on cannot compare {shown(own)} with {shown(other)}: {first_line(error)}") from None
-    if any(df.select(column).dtypes[0][1] == "string" for df, column in ((left, first), (right, second))):
-        kind = types.StringType()  # Spark 4 would read the text as a number, and fail on one that is none
-    return first.cast(kind), second.cast(kind)
+        raise ConfigError(f"{problem}: {first_line(error)}") from None
+    if isinstance(kind, types.ArrayType):
+        raise ConfigError(
+            f"{problem}, since they are lists. To pair rows that share an item, explode() the lists first. To pair "
+            "equal lists, compare their array_join()."
+        )
+    kinds = [df.select(column).schema[0].dataType for df, column in ((left, first), (right, second))]
+    if len(not_text := [one for one in kinds if not isinstance(one, types.StringType)]) == 1:
+        kind = _ANY_NUMBER if isinstance(not_text[0], types.IntegralType | types.DecimalType) else not_text[0]
+    return first, second, kind

@@ -14,7 +14,8 @@ from spark_llm.execution.runner import Runner
 from spark_llm.execution.task import check_new_column, output_argument
 from spark_llm.operators.matching import grouping
 from spark_llm.operators.matching.compared import one_table
-from spark_llm.operators.matching.judge import Judge, Pairing, items_of
+from spark_llm.operators.matching.judge import Judge
+from spark_llm.operators.matching.likeness import items_of
 from spark_llm.operators.matching.sides import Compared
 from spark_llm.operators.matching.task import Matching
 
@@ -25,9 +26,11 @@ class Deduplicate(Matching):
 
     verb = "deduplicate"
 
-    further_costs = " Checking the merges adds up to three requests for each match."
-
     output: str = output_argument("group")
+
+    @property
+    def further_costs(self) -> str:
+        return " Checking the groups adds up to five requests for each of their rows."
 
     def check(self) -> None:
         super().check()
@@ -44,13 +47,18 @@ class Deduplicate(Matching):
         """Returns the question's fields of one side. Both sides read one table's fields, in the left side's order."""
         return [side + name.removeprefix("left") for name in super().names("left")]
 
+    @property
+    def usual_candidates(self) -> int:
+        """A pair is found from either end, so half as many will do. Under `recall` the classifier prunes them."""
+        return super().usual_candidates // (2 if self.recall is None else 1)
+
     def tables(self, df: DataFrame) -> Sequence[Compared]:
         check_new_column(self.output, df.columns)
         return [one_table(df, self.fields(df, "left"), self.features, self.on)]
 
-    def matched(self, runner: Runner, df: DataFrame, pairing: Pairing, judge: Judge) -> tuple[DataFrame, Sequence[str]]:
-        groups, side = grouping.groups(runner.workspace, judge), pairing.left
-        failed = items_of(judge.answers.where("answer.error is not null"), "answer.error")
+    def matched(self, runner: Runner, df: DataFrame, judge: Judge) -> tuple[DataFrame, Sequence[str]]:
+        groups = grouping.with_lasting_ids(runner, judge, grouping.groups(runner.workspace, judge))
+        side, failed = judge.pairing.left, items_of(judge.failures, "answer.error")
         failed = failed.groupBy("item").agg(F.expr("named_struct('error', min(error)) as answer_0"))
         rows = side.rows.where("item is not null").join(groups.hint("merge"), "item", "left")
         rows = rows.join(failed.hint("merge"), "item", "left").selectExpr(

@@ -13,12 +13,15 @@ from spark_llm.execution.outcome import Result
 from spark_llm.execution.runner import Runner
 from spark_llm.execution.task import argument, check_frame, check_new_column
 from spark_llm.operators.labels.scoring import Scoring
-from spark_llm.operators.labels.yes_or_no import probability_argument, probability_of_yes, scoring
-from spark_llm.operators.matching.compared import SIDES, two_tables
-from spark_llm.operators.matching.judge import Judge, Pairing
+from spark_llm.operators.labels.yes_or_no import probability_argument, scoring
+from spark_llm.operators.matching.compared import SIDES, check_spellings_of_numbers, two_tables
+from spark_llm.operators.matching.judge import Judge
+from spark_llm.operators.matching.likeness import PAIR
+from spark_llm.operators.matching.picking import best_matches
 from spark_llm.operators.matching.sides import Compared
 from spark_llm.operators.matching.task import Matching
 from spark_llm.requests.options import Flag, shown
+from spark_llm.serving.driver.backends import ServedModels
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +34,15 @@ class Join(Matching):
     right: DataFrame = argument(Flag(str, "The other table, as a path or a name like INPUT.", "PATH"))
     how: str = argument(Flag(str, "left keeps the rows without a match. Default: inner.", "inner|left"), "inner")
     probability: str | None = probability_argument()
+    best: bool = argument(Flag(bool, "Give each row of INPUT at most one match."), False)
+
+    @property
+    def wants_one(self) -> bool:
+        return self.best
+
+    @property
+    def further_costs(self) -> str:
+        return " best= adds two requests for each left row with several matches." if self.best else ""
 
     @property
     def scoring(self) -> Scoring:
@@ -45,6 +57,8 @@ class Join(Matching):
             raise ConfigError(
                 f"how must be 'inner' or 'left', not {shown(self.how)}. To keep right rows, swap the tables."
             )
+        if not isinstance(self.best, bool):
+            raise ConfigError(f"best must be True or False, not {shown(self.best)}.")
         if self.probability is not None:
             check_new_column(self.probability, SIDES, "probability")
 
@@ -53,17 +67,27 @@ class Join(Matching):
         fields = [self.fields(df, "left"), self.fields(self.right, "right")]
         return two_tables(df, self.right, fields, self.features, self.on)
 
-    def matched(self, runner: Runner, df: DataFrame, pairing: Pairing, judge: Judge) -> tuple[DataFrame, Sequence[str]]:
-        left = pairing.left.rows.selectExpr("item as left_item", "row as c0")
-        right = pairing.right.rows.selectExpr("item as right_item", "row as c1")
+    def check_input(self, rows: DataFrame, models: ServedModels | None) -> None:
+        """Raises ConfigError for a number that two files spell differently. A CSV file has only texts."""
+        check_spellings_of_numbers(*self.tables(rows))
 
-        def as_rows(pairs: DataFrame, how: str) -> DataFrame:
-            pairs = pairs.join(right.hint("merge"), "right_item")
-            return left.join(pairs.hint("merge"), "left_item", how).selectExpr("c0", "c1", "answer as answer_0")
-
-        failed = judge.answers.where("answer.error is not null")
-        return as_rows(judge.matches, self.how).unionByName(as_rows(failed, "inner")), SIDES
+    def matched(self, runner: Runner, df: DataFrame, judge: Judge) -> tuple[DataFrame, Sequence[str]]:
+        sides, matches = judge.pairing, judge.matches
+        left = sides.left.rows.selectExpr("item as left_item", "row as c0")
+        right = partners = sides.right.rows.selectExpr("item as right_item", "row as c1")
+        if self.best:
+            # Labelled pairs have shown how far to believe the model, and say nothing of its picks.
+            matches = best_matches(runner.workspace, judge, asks_the_model=isinstance(self.calibrate, bool))
+            first = F.expr(f"min_by(row, {sides.right.row_hash}) as c1")
+            partners = sides.right.rows.groupBy(F.col("item").alias("right_item")).agg(first)
+        pairs = matches.select(*PAIR, "probability").join(partners.hint("merge"), "right_item")
+        pairs = left.join(pairs.hint("merge"), "left_item", self.how).select("c0", "c1", "probability")
+        failed = judge.failures.join(left.hint("merge"), "left_item", "left").join(
+            right.hint("merge"), "right_item", "left"
+        )
+        failed = failed.selectExpr("c0", "c1", "struct(answer.error) as answer_0")
+        return pairs.unionByName(failed, allowMissingColumns=True), SIDES
 
     def shown(self, result: Result) -> DataFrame:
-        new = {self.probability: probability_of_yes("answer_0")} if self.probability else {}
+        new = {self.probability: F.col("probability")} if self.probability else {}
         return result.table(F.col("answer_0.error").isNull(), new)

@@ -9,19 +9,17 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 from pyspark.sql import Column, DataFrame, Row
 from pyspark.sql import functions as F
 from scipy.stats import beta
 
-from spark_llm.operators.matching.judge import PAIR, Judge, items_of
-from spark_llm.operators.matching.search import search_cells
+from spark_llm.operators.matching.judge import Judge
+from spark_llm.operators.matching.likeness import PAIR, items_of, with_cosines, with_texts
 from spark_llm.operators.matching.search.letters import KINDS
 from spark_llm.operators.matching.search.spark_search import Search
-from spark_llm.requests.frames import columns
-from spark_llm.spark import session_settings
+from spark_llm.spark.frames import union
 from spark_llm.spark.workspace import Workspace
 
 LEAST_CANDIDATES = 400
@@ -29,7 +27,7 @@ LEAST_CANDIDATES = 400
 _SEED_ROWS, _SEED_RANKS, _SEED_EXTREMES = 50, 3, 10
 _ROUNDS = 6
 _EXAMPLES_A_ROUND = 5_000
-_WORTH_ASKING, _SURPRISING, _LIKELY = 0.05, 0.25, 0.5
+_WORTH_ASKING, _LIKELY = 0.05, 0.5
 _GAIN_OF_A_ROUND = 0.005
 _MEASURES = ("similarity", *KINDS)
 _PLACE = "shiftrightunsigned(xxhash64('{}', left_item, right_item), 11) / 9007199254740992d"
@@ -48,14 +46,13 @@ class Learning:
         judge = self._judge
         # A pair with a null field fails at no cost, and must not pass for one that the classifier has ruled out.
         first = "is_seed or not is_whole" if judge.refuses_nulls else "is_seed"
-        found = self._learn_from(self._scored().where(first), doubt="rank > 1")
+        found = self._learn_from(self._scored().where(first))
         for _ in range(_ROUNDS):
             place = "row_number() over (partition by query order by score desc, left_item, right_item) as place"
             likely = self._scored().where(f"score > {_WORTH_ASKING}").selectExpr("*", place)
             found += (new := self._learn_from(likely.where(f"place = 1 or score > {_LIKELY}")))
             if new <= _GAIN_OF_A_ROUND * found:
                 break
-        judge.confirm()
         self._audit(recall, confidence)
 
     def _audit(self, recall: float, confidence: float) -> None:
@@ -75,24 +72,24 @@ class Learning:
         of_items, of_rows = (share_to_ask(count, recall, confidence) for count in found)
         draws = {"item_draws": _draws(of_items, F.lit(1)), "row_draws": _draws(of_rows, F.col("weight"))}
         frozen = workspace.keep(self._scored().withColumns(draws))
-        self._ask(frozen.where("item_draws + row_draws > 0"))
-        judge.confirm()
-        drawn, lowest = frozen.join(judge.matches.select(*PAIR).hint("merge"), PAIR), math.inf
+        drawn = judge.ask(frozen.where("item_draws + row_draws > 0").select(*PAIR, "similarity", "score", *draws))
+        of_each = [
+            drawn.where(f"is_yes and {name} > 0").selectExpr("score", f"{name} as times", f"'{name}' as name")
+            for name in draws
+        ]
+        rows, lowest = workspace.collect(union([one.orderBy("score").limit(2) for one in of_each])), math.inf
         for name in draws:
-            rows = workspace.collect(drawn.where(f"{name} > 0").orderBy("score").limit(2).select("score", name))
-            lowest = min(lowest, ask_from([score for score, times in rows for _ in range(times)]))
+            lowest = min(lowest, ask_from([row.score for row in rows if row.name == name for _ in range(row.times)]))
         if lowest < math.inf:
-            self._ask(judge.unasked(frozen.where(F.col("score") >= lowest)))
-            judge.confirm()
+            judge.ask(judge.unasked(frozen.where(F.col("score") >= lowest)).select(*PAIR, "similarity"))
 
-    def _ask(self, pairs: DataFrame, doubt: str = f"score < {_SURPRISING}") -> DataFrame:
-        return self._judge.ask(pairs.selectExpr(*PAIR, "similarity", "inputs", f"{doubt} as is_doubtful"))
-
-    def _learn_from(self, pairs: DataFrame, doubt: str = f"score < {_SURPRISING}") -> int:
-        """Gives the number of yeses."""
-        answered = self._ask(pairs, doubt).where("answer.error is null")
+    def _learn_from(self, pairs: DataFrame) -> int:
+        """Asks about the pairs, keeps a sample of them as examples, and returns the number of yeses."""
+        answered = self._judge.ask(pairs.select(*PAIR, "similarity", "inputs")).where("answer.error is null")
         sample = answered.orderBy(F.expr(_PLACE.format("training"))).limit(_EXAMPLES_A_ROUND)
-        self._examples += self._workspace.collect(sample.select("inputs", "is_yes"))
+        self._examples += (examples := self._workspace.collect(sample.select("inputs", "is_yes")))
+        if len(examples) < _EXAMPLES_A_ROUND:
+            return sum(row.is_yes for row in examples)
         return self._workspace.count(answered.where("is_yes"))
 
     def _scored(self) -> DataFrame:
@@ -123,20 +120,7 @@ def _draws(share: float, copies: Column) -> Column:
 
 def _with_inputs(workspace: Workspace, search: Search, candidates: DataFrame) -> DataFrame:
     """Adds the classifier's `inputs`: the rank, each measure of likeness, and its gap to each item's best."""
-    pairs = candidates
-    for key, side in zip(PAIR, (search.left, search.right), strict=True):
-        own = [f"item as {key}", f"double(rows) as rows_{key}", f"is_whole as is_whole_{key}"]
-        pairs = pairs.join(side.items.selectExpr(*own, f"binary(text) as text_{key}").hint("merge"), key)
-    pairs = pairs.selectExpr(
-        *candidates.columns,
-        "rows_left_item * rows_right_item as weight",
-        "is_whole_left_item and is_whole_right_item as is_whole",
-        *(f"text_{key} as {name}" for key, name in zip(PAIR, search_cells.TEXTS, strict=True)),
-    )
-    schema = columns.ddl({**dict(pairs.drop(*search_cells.TEXTS).dtypes), **dict.fromkeys(KINDS, "float")})
-    measure = partial(search_cells.cosines, search.weights)
-    with session_settings.tuned(workspace.spark, search.small_batches):
-        pairs = workspace.keep(pairs.mapInArrow(measure, schema))
+    pairs = with_cosines(workspace, search, with_texts(search, candidates))
     best = items_of(pairs, *_MEASURES).groupBy("item").agg(F.array(*map(F.max, _MEASURES)).alias("best"))
     for key in PAIR:
         pairs = pairs.join(best.selectExpr(f"item as {key}", f"best as best_{key}").hint("merge"), key)

@@ -39,6 +39,7 @@ def nearest(
 
     It compares the letters of the column `text`, or the embeddings in the column `features`. `on` names columns
     that must be equal. Each takes one name for both sides, or a pair. The search is exact up to 20,000 right rows.
+    A left row without any neighbour stays, with a null `right`.
 
         spark_llm.nearest(questions, chunks, k=5, features="embedding").select("left.question", "right.chunk")
     """
@@ -83,4 +84,5 @@ def _with_rows(workspace: Workspace, hits: DataFrame, left: Side, right: Side, k
     ranked = stored(ranked.where(f"rank <= {k}"))
     for side in (left, right):
         side.check_unchanged()
-    return ranked.join(right_rows, ["found", "copy"]).join(left_rows, "query").select(*SIDES, "similarity", "rank")
+    neighbours = ranked.join(right_rows, ["found", "copy"])
+    return left_rows.join(neighbours, "query", "left").select(*SIDES, "similarity", "rank")

@@ -326,7 +326,7 @@ def test_join_and_deduplicate_read_two_files_and_write_plain_columns(cli, tmp_pa
     assert Path("out.csv").read_text().splitlines() == [
         "left_ID,left_Long Title,left_Kind,right_name,right_sort",
         "1,kettle,x,kettles,x",
-        "2,'=lamp,y,'=lamps,y",
+        "2,=lamp,y,'=lamps,y",
         "3,rug,z,,",
     ]
     assert "input" in cli(f"{join.replace('out.csv', 'b.jsonl')} --overwrite")
@@ -334,6 +334,20 @@ def test_join_and_deduplicate_read_two_files_and_write_plain_columns(cli, tmp_pa
     assert cli("deduplicate c.csv groups.jsonl --prompt '{left.Name} or {right.Name}?'") == 0
     first, second, third = (json.loads(line)["group"] for line in Path("groups.jsonl").read_text().splitlines())
     assert first == third != second
+
+
+def test_join_keeps_each_files_values_as_typed_and_takes_its_own_output_as_labels(cli):
+    Path("a.csv").write_text("name,phone,zip\nrug,+44 20 7946,02134\n")
+    Path("b.jsonl").write_text("".join(f'{{"name": "rug {n}", "size": {n}, "zip": 2134}}\n' for n in (3, 3.5)))
+    join = "join a.csv out.csv --prompt '{left.name} or {right.name}?' --on zip --threshold 0 --overwrite"
+    assert cli(f"{join} --right b.jsonl") == 0
+    heading, *lines = Path("out.csv").read_text().splitlines()
+    assert lines == ["rug,+44 20 7946,02134,rug 3,3,2134", "rug,+44 20 7946,02134,rug 3.5,3.5,2134"]
+    Path("labelled.csv").write_text(f"{heading},label\n" + f"{lines[0]},yes\n{lines[1]},No\n{lines[1]},\n" * 5)
+    assert cli(f"{join} --right b.jsonl --calibrate-on labelled.csv --best") == 0
+    assert len(Path("out.csv").read_text().splitlines()) == 2
+    Path("b.csv").write_text("name,zip\nrug,2134.0\n")
+    assert "'02134' and '2134.0', which differ, and are the same number" in cli(f"{join} --right b.csv")
 
 
 def test_labelled_rows_may_be_typed_loosely_and_no_input_may_be_the_output(cli):

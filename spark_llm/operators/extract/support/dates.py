@@ -84,7 +84,7 @@ def _with_names(text: str) -> Iterator[tuple[Span, int | None, int, int]]:
         for found in pattern.finditer(text):
             for month in _months_by_name().get(plain(found["month"]), ()):
                 for day in found.captures("day"):
-                    yield found.span(), found["year"] and int(found["year"]), month, int(day)
+                    yield found.span(), int(found["year"]) if found["year"] else None, month, int(day)
 
 
 def times_in(words: str) -> set[datetime.time]:

@@ -121,7 +121,9 @@ class Searchable:
         """Returns the places where the quote stands as whole words, or if there are none, with an affix."""
         words = plain(quote).strip("-,. ")
         letters, (text, offsets) = _GAP.sub("", words), self._without_gaps
-        as_whole_words, with_affixes, at = [], [], -1
+        as_whole_words: list[Span] = []
+        with_affixes: list[Span] = []
+        at = -1
         for _ in range(0 if _ONLY_PUNCTUATION.fullmatch(letters) else _MOST_TRIES):
             if (at := text.find(letters, at + 1)) < 0:
                 break

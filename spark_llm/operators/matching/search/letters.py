@@ -29,6 +29,7 @@ _BITS = 19
 _START_LETTERS = 100
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 _FIRST_CJK = 0x2E80
+_TIE_BREAK = 0.01
 _ACCENTS_AND_PUNCTUATION = regex.compile(r"[\u0300-\u036f\p{P}\p{S}\p{Cf}]+")
 _DIGIT = regex.compile(r"\d")
 
@@ -66,13 +67,24 @@ class Weights:
         return matrices
 
     def for_search(self, texts: Sequence[str]) -> Matrix:
-        """Returns a row for each text. The product of two is the mean of their cosines."""
-        return sparse.hstack(self.vectors(texts, SEARCHED), "csr") * np.float32(len(SEARCHED) ** -0.5)
+        """Returns a row for each text. The product of two is the mean of their cosines.
+
+        It is a trifle more for equal texts, which would otherwise tie with those that differ only in punctuation.
+        """
+        letters = sparse.hstack(self.vectors(texts, SEARCHED), "csr") * np.float32(len(SEARCHED) ** -0.5)
+        without_case = [" ".join(text.casefold().split()) for text in texts]
+        return sparse.hstack([letters, _whole_texts(texts), _whole_texts(without_case)], "csr")
 
 
 def products(first: Matrix, second: Matrix) -> Array:
     """Returns the product of each row with the other matrix's row of the same number."""
     return np.asarray(first.multiply(second).sum(axis=1)).ravel()
+
+
+def _whole_texts(texts: Sequence[str]) -> Matrix:
+    features = [zlib.crc32(text.encode()) >> (32 - _BITS) for text in texts]
+    weights = np.full(len(texts), _TIE_BREAK, np.float32)
+    return sparse.csr_matrix((weights, features, np.arange(len(texts) + 1)), (len(texts), 1 << _BITS))
 
 
 def _plain(text: str) -> str:

@@ -139,7 +139,7 @@ def _as_batch(queries: Array, hits: Hits, items: Array, accuracy: Accuracy | Non
     columns = [
         pa.array(queries),
         pa.ListArray.from_arrays(offsets, pa.array(items[hits.positions[is_hit]])),
-        pa.ListArray.from_arrays(offsets, pa.array(hits.similarities[is_hit].clip(-1, 1), pa.float32())),
+        pa.ListArray.from_arrays(offsets, pa.array(hits.similarities[is_hit], pa.float32())),
         *(pa.array([share] * len(queries), pa.float64()) for share in shares),
     ]
     return pa.RecordBatch.from_arrays(columns, [column.split()[0] for column in SCHEMA.split(", ")])

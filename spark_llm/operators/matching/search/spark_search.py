@@ -62,11 +62,8 @@ class Search:
         merged = "sort_array(flatten(collect_list(arrays_zip(similarity, found))), false) as hits"
         best = f"posexplode(slice(filter(hits, hit -> hit.found != query), 1, {k})) as (place, hit)"
         lists = hits.groupBy("query").agg(F.expr(merged)).selectExpr("query", best)
-        return workspace.keep(
-            lists.selectExpr(
-                "query", "hit.found", "round(double(hit.similarity), 6) as similarity", "place + 1 as rank"
-            )
-        )
+        similarity = "greatest(-1d, least(1d, round(double(hit.similarity), 6))) as similarity"
+        return workspace.keep(lists.selectExpr("query", "hit.found", similarity, "place + 1 as rank"))
 
     @cached_property
     def weights(self) -> Weights:

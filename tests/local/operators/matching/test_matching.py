@@ -7,8 +7,9 @@ from collections import defaultdict
 
 import pytest
 
-from spark_llm import ConfigError, Endpoint
+from spark_llm import ConfigError, Endpoint, InferenceError
 from spark_llm.execution import plan
+from spark_llm.operators.matching import trial
 from tests.support import control, sent, simulated_endpoint
 
 SAME = "A: {left.text}\nB: {right.text}\nAre A and B the same?"
@@ -85,15 +86,14 @@ def test_an_empty_side(spark, urls):
     assert sent(urls[0]) == 0
 
 
-def test_recall_spares_calls_drops_false_yeses_and_resumes_with_the_same_samples(spark, urls, tmp_path, caplog):
-    llm, left = endpoint(urls[1]), frame(spark, [f"{name} new" for name in NAMES])
+def test_recall_spares_calls_and_resumes_with_the_same_samples(spark, urls, tmp_path, caplog):
+    llm, left = endpoint(urls[0]), frame(spark, [f"{name} new" for name in NAMES])
     left, question = left.selectExpr("*", "string(null) as note"), SAME + "{left.note}"
     right = frame(spark, [f"{name} sale" for name in NAMES[:250]])
     options = {"recall": 0.9, "candidates": 10, "null_as": "", "checkpoint": tmp_path}
     found = pairs(llm.join(left, right, question, **options))
     assert sum(own == other for own, other in found) >= max(0.9 * 250, 0.98 * len(found))
-    assert sent(urls[1]) == llm.stats().rows - llm.stats().reused_rows < 0.5 * 10 * len(NAMES)
-    assert "It took back" in caplog.text
+    assert sent(urls[0]) == llm.stats().rows - llm.stats().reused_rows < 0.5 * 10 * len(NAMES)
     assert "at least 90% of the candidates" in caplog.text
     assert pairs(llm.join(left.repartition(3), right, question, max_requests=0, **options)) == found
 
@@ -116,26 +116,58 @@ def test_the_audit_finds_matches_that_the_classifier_cannot_see(spark, tmp_path)
 def test_a_row_with_more_matches_than_candidates_is_searched_further(spark, urls, caplog):
     llm, lamps = endpoint(urls[0]), [f"lamp of brass {number}" for number in range(30)]
     left, right = frame(spark, lamps[:1]), frame(spark, [*lamps[1:], *NAMES[:60]])
-    assert len(pairs(llm.join(left, right, SAME))) == 29
+    assert len(pairs(llm.join(left, right, SAME, candidates=20))) == 29
     assert sent(urls[0]) == 40
     assert "may have matches beyond" not in caplog.text
-    assert len(pairs(llm.join(left, right, SAME, max_requests=20))) == 20
+    assert len(pairs(llm.join(left, right, SAME, candidates=20, max_requests=20))) == 20
     assert "1 row may have matches beyond the nearest 20. max_requests left no room" in caplog.text
 
 
-def test_a_model_that_says_yes_to_everything_is_not_sent_further(spark, urls, caplog):
+def test_a_threshold_of_0_gives_the_candidates_with_no_trial_and_no_further_search(spark, urls, caplog):
     df = frame(spark, NAMES[:100])
     assert endpoint(urls[0]).join(df, df, SAME, candidates=4, threshold=0).count() == 400
-    assert sent(urls[0]) <= 420
-    assert "It said yes to 400 of them (100%)" in caplog.text
-    assert "yes to 100% of random pairs" in caplog.text
+    assert sent(urls[0]) == 400
+    assert "Accepted: 400 of them (100%)" in caplog.text
 
 
-def test_one_row_in_doubt_gets_the_whole_check_of_random_pairs(spark, urls):
-    right = frame(spark, [f"{name} {shop}" for name in NAMES for shop in ("new", "sale")])
-    llm = endpoint(urls[0])
-    assert llm.join(frame(spark, NAMES[:1]), right, SAME, candidates=400, threshold=0).count() == 400
-    assert llm.stats().rows == 420
+def test_a_row_without_a_vector_fails_and_does_not_pass_for_a_no(spark, urls):
+    rows = [(0, f"{NAMES[0]} new", [1.0]), (1, f"{NAMES[0]} sale", None), (2, None, None)]
+    llm, df = endpoint(urls[0]), spark.createDataFrame(rows, "id int, text string, v array<double>")
+    with pytest.raises(InferenceError, match=r"2 rows got no answer.*vector") as raised:
+        llm.join(df, df, SAME, features="v")
+    assert (pairs(raised.value.result), pairs(raised.value.failed)) == ([(0, 0)], [(1, None), (None, 1)])
+    with pytest.raises(InferenceError, match="vector") as raised:
+        llm.deduplicate(df, SAME, features="v")
+    assert [row.id for row in raised.value.failed.collect()] == [1]
+
+
+def test_rows_that_hold_nothing_and_texts_with_one_hash_stay_apart(spark, urls):
+    twins = ("red kettle 1.7 l", "ijmjcpjxFqJsm4aN")
+    rows = [(0, (None, None)), (1, (None, None)), (2, (" ", [])), (3, (" ", [])), (4, ("a", [])), (5, ("a", []))]
+    llm, nested = endpoint(urls[0]), spark.createDataFrame(rows, "id int, text struct<name string, tags array<int>>")
+    assert groups(llm.deduplicate(nested, SAME)) == [[0], [1], [2], [3], [4, 5]]
+    df = frame(spark, [*twins, twins[0]])
+    assert df.selectExpr("xxhash64(binary(text))").distinct().count() == 1
+    assert groups(llm.deduplicate(df, SAME)) == [[0, 2], [1]]
+
+
+def test_groups_that_gain_rows_keep_their_ids(spark, urls, tmp_path):
+    def ids(*shops):
+        df = frame(spark, [f"{name} {shop}" for shop in shops for name in NAMES[:12]])
+        done = endpoint(urls[0]).deduplicate(df, SAME, candidates=2, checkpoint=tmp_path)
+        return [row.group for row in sorted(done.collect())]
+
+    first = ids("new")
+    assert len(set(first)) == 12
+    assert ids("new", "sale", "used") == first * 3
+
+
+def test_deduplicate_asks_about_ten_pairs_a_row_and_no_more_without_evidence(spark, urls, caplog):
+    texts = [f"{name} new" for name in NAMES] + [f"{name} sale" for name in NAMES[:30]]
+    found = groups(endpoint(urls[0]).deduplicate(frame(spark, texts), SAME))
+    assert [group for group in found if len(group) > 1] == [[number, 300 + number] for number in range(30)]
+    assert sent(urls[0]) <= 10 * len(texts) + 2 * trial.PAIRS
+    assert "may have matches beyond" not in caplog.text
 
 
 @pytest.mark.core
@@ -162,12 +194,6 @@ def test_groups_hold_when_some_answers_are_wrong(spark, urls):
     assert max(map(len, found)) >= 28
 
 
-def test_a_table_without_duplicates_gets_no_group_from_the_models_mistakes(spark, urls, caplog):
-    found = groups(endpoint(urls[1]).deduplicate(frame(spark, [f"{name} new" for name in NAMES[:40]]), SAME))
-    assert len(found) == 40
-    assert "It took back" in caplog.text
-
-
 def test_an_estimate_prices_the_candidates(spark, urls):
     llm, df = endpoint(urls[0]), frame(spark, NAMES[:10])
     estimate = llm.estimate(df, SAME, right=df, candidates=3, recall=0.9)
@@ -182,6 +208,7 @@ def test_a_mistake_is_named_before_any_request(spark, urls):
         ("{left.text}?", {}, "no column of the right row"),
         ("{left.text} {right.txet}?", {}, "Did you mean 'text'"),
         (SAME, {"how": "outer"}, "'inner' or 'left'"),
+        (SAME, {"best": "yes"}, "best must be True or False"),
         (SAME, {"recall": 95}, "between 0 and 1"),
         (SAME, {"candidates": 5000}, "from 1 to 1,000"),
         (SAME, {"system": df.text}, "cannot be a Column"),

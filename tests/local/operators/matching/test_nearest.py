@@ -27,7 +27,8 @@ def test_by_text_with_equal_rows_nulls_and_columns_that_must_be_equal(spark, cap
     assert found.dtypes[2:] == [("similarity", "double"), ("rank", "int")]
     assert ids(found.where("rank = 1")) == [(1, 1, 10), (2, 1, 10), (3, 1, 13)]
     assert [row[:2] for row in ids(found.where("right.`the.name` = 'toaster'"))] == [(1, 2), (1, 3), (2, 2), (2, 3)]
-    assert found.count() == 8
+    assert found.count() == 11
+    assert ids(found.where("right is null and similarity is null")) == [(id, None, None) for id in (4, 5, 6)]
     assert "The left table has 3 rows with no text" in caplog.text
     assert "The search was exact" in caplog.text
 
@@ -41,7 +42,9 @@ def test_by_vectors_in_several_shards_and_blocks_it_finds_what_a_cross_join_woul
     unit = vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
     order = np.argsort(-unit @ unit.T)
     found = nearest(df, df, k=3, features="v")
-    assert ids(found) == [(row, rank + 1, order[row, rank]) for row in range(400) for rank in range(3)]
+    assert ids(found.where("rank > 0")) == [
+        (row, rank + 1, order[row, rank]) for row in range(400) for rank in range(3)
+    ]
     row = found.where("left.id = 7 and rank = 2").first()
     assert row.similarity == pytest.approx(unit[7] @ unit[row.right.id], abs=1e-5)
 
@@ -57,9 +60,22 @@ def test_a_large_table_is_searched_roughly_and_the_log_says_how_well(spark, monk
 
 
 def test_a_text_that_is_no_number_equals_none(spark, caplog):
-    df = spark.createDataFrame([(1, "N/A")], "id int, text string")
-    assert nearest(df, df, k=1, text="text", on=[("id", "text")]).count() == 0
+    df = spark.createDataFrame([(1, "N/A"), (2, "3")], "id int, text string")
+    assert ids(nearest(df, df, k=1, text="text", on=[("id", "text")])) == [(1, None, None), (2, None, None)]
     assert "No left row has the same values" in caplog.text
+
+
+def test_a_number_equals_a_text_or_another_type_that_has_its_value(spark):
+    left = spark.sql("select 1 id, 'a' text, 2020 year, 2134 zip, 2020d as since, date'2026-01-05' day")
+    right = spark.sql("select 2 id, 'a' text, '2020.0' year, '02134' zip, 2020 as since, '2026-1-5' day")
+    assert ids(nearest(left, right, k=1, text="text", on=["year", "zip", "since", "day"])) == [(1, 1, 2)]
+
+
+def test_an_equal_text_comes_before_one_that_differs_in_punctuation(spark):
+    texts = ["Warfarin 1.5 mg", "Warfarin 15 mg", "Balance -250", "Balance 250", "C++", "C#", "C", "c"]
+    df = spark.createDataFrame(enumerate(texts), "id int, text string")
+    found = nearest(df, df, k=1, text="text")
+    assert ids(found.where("similarity = 1")) == [(id, 1, id) for id in range(8)]
 
 
 @pytest.mark.core
@@ -76,6 +92,7 @@ def test_a_mistake_is_named(spark):
         ({"k": 1, "features": ("v", "w")}, "vectors of 1 numbers and of 2"),
         ({"k": 1, "text": "text", "on": ("text", "v")}, "ambiguous"),
         ({"k": 1, "text": "text", "on": [("text", "v")]}, "on cannot compare"),
+        ({"k": 1, "text": "text", "on": "v"}, "since they are lists"),
     ):
         with pytest.raises(ConfigError, match=message):
             nearest(df, df, **arguments)

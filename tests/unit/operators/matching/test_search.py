@@ -44,7 +44,7 @@ def test_the_nearest_text_whatever_its_case_punctuation_or_script(query, wanted)
 def test_a_list_is_filled_up_with_rows_that_share_nothing():
     found, similarities = best(["aaa", "bbb", "ccc", "kettle"], "kettle", k=3)
     assert found == ["kettle", "aaa", "bbb"]
-    assert similarities.tolist() == pytest.approx([1, 0, 0])
+    assert similarities.tolist() == pytest.approx([1.0002, 0, 0])  # an equal text gets a trifle more, to break ties
 
 
 def found_share(index, queries, size=200):

@@ -79,6 +79,8 @@ def run_job(task: Task, config: Config) -> None:
             placement.checked(Folder(spark, config.checkpoint))
         llm = llm_for(spark, config)
         task.check_input(rows, None if config.endpoint else llm._backend.models)
+        if all(place.format == "csv" for place in sources):
+            task.check_untyped_input(rows)
         if config.dry_run:
             (recipe,) = recipes.values()
             _show(task.preview(rows, recipe, _PROMPTS_SHOWN, _CHARACTERS_SHOWN), target)

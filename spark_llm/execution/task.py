@@ -146,6 +146,9 @@ class Task(ABC):
     def check_input(self, rows: DataFrame, models: ServedModels | None) -> None:  # noqa: B027
         """Raises ConfigError for what a command can find out from the rows themselves, before it loads a model."""
 
+    def check_untyped_input(self, rows: DataFrame) -> None:  # noqa: B027
+        """Raises ConfigError for what is ambiguous where every input is CSV, whose values are all texts."""
+
     def run(self, runner: Runner, df: DataFrame, recipes: Mapping[str, Recipe]) -> Result:
         return runner.answer(df, recipes)
 

@@ -30,16 +30,20 @@ class Verdict(NamedTuple):
     similarity: float
 
 
-def groups_of(verdicts: Sequence[Verdict], yeses_for_a_no: float = YESES_FOR_A_NO) -> list[list[int]]:
-    """Returns the groups of several items, each in order."""
+def groups_of(verdicts: Sequence[Verdict]) -> list[list[int]]:
+    """Returns the groups of several items, each in order. One that fails its checks is split at every No."""
     refused = {(one.low, one.high) for one in verdicts if not one.is_yes}
-    groups = _merged(verdicts, yeses_for_a_no)
-    # The candidates are the likest pairs, so their yeses may outvote the noes among a large group's fair sample.
-    is_mostly_accepted = all(
-        sum(pair in refused for pair in checks) <= _MOST_REFUSED_CHECKS * len(checks)
-        for checks in map(pairs_to_check, groups)
-    )
-    return groups if is_mostly_accepted else _merged(verdicts, len(verdicts))
+    groups, failed = [], {}
+    for group in _merged(verdicts, YESES_FOR_A_NO):
+        # The candidates are the likest pairs, so their yeses may outvote the noes among a fair sample.
+        checks = pairs_to_check(group)
+        is_small = len(group) <= 2 * CHECKED_NEIGHBOURS + 1
+        if len(checks & refused) <= (0 if is_small else _MOST_REFUSED_CHECKS * len(checks)):
+            groups.append(group)
+        else:
+            failed.update(dict.fromkeys(group, group[0]))
+    inside = [one for one in verdicts if one.low in failed and failed[one.low] == failed.get(one.high)]
+    return sorted(groups + _merged(inside, len(inside)))
 
 
 def pairs_to_check(group: Sequence[int]) -> set[tuple[int, int]]:

@@ -21,7 +21,6 @@ from spark_llm.operators.matching.picking import best_matches
 from spark_llm.operators.matching.sides import Compared
 from spark_llm.operators.matching.task import Matching
 from spark_llm.requests.options import Flag, shown
-from spark_llm.serving.driver.backends import ServedModels
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,8 +66,8 @@ class Join(Matching):
         fields = [self.fields(df, "left"), self.fields(self.right, "right")]
         return two_tables(df, self.right, fields, self.features, self.on)
 
-    def check_input(self, rows: DataFrame, models: ServedModels | None) -> None:
-        """Raises ConfigError for a number that two files spell differently. A CSV file has only texts."""
+    def check_untyped_input(self, rows: DataFrame) -> None:
+        """Raises ConfigError for a number that two files spell differently."""
         check_spellings_of_numbers(*self.tables(rows))
 
     def matched(self, runner: Runner, df: DataFrame, judge: Judge) -> tuple[DataFrame, Sequence[str]]:
@@ -76,8 +75,9 @@ class Join(Matching):
         left = sides.left.rows.selectExpr("item as left_item", "row as c0")
         right = partners = sides.right.rows.selectExpr("item as right_item", "row as c1")
         if self.best:
-            # Labelled pairs have shown how far to believe the model, and say nothing of its picks.
-            matches = best_matches(runner.workspace, judge, asks_the_model=isinstance(self.calibrate, bool))
+            # A model that labelled pairs have had to correct is not trusted to pick.
+            is_trusted = isinstance(self.calibrate, bool) or judge.rule.probability is None
+            matches = best_matches(runner.workspace, judge, asks_the_model=is_trusted)
             first = F.expr(f"min_by(row, {sides.right.row_hash}) as c1")
             partners = sides.right.rows.groupBy(F.col("item").alias("right_item")).agg(first)
         pairs = matches.select(*PAIR, "probability").join(partners.hint("merge"), "right_item")

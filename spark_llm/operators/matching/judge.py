@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from pyspark.sql import Column, DataFrame
@@ -84,7 +83,9 @@ class Judge:
         self._runner, self._workspace = runner, runner.workspace
         self.pairing, self.recipe, self.rule = pairing, recipe, rule
         self._beside: list[DataFrame] = []
-        self._no_answer = F.when(F.lit(False), columns.empty_details(recipe))
+        nothing = columns.empty_details(recipe)
+        self._no_answer = runner.failure(recipe, nothing["error"], nothing["text"])
+        """The `answer` of a pair that this call has decided without the model. It has no error."""
         pairs = runner.workspace.spark.range(0).selectExpr("id as left_item", "id as right_item", "0d as similarity")
         self.answers = Rule(rule.threshold).applied(pairs.withColumn("answer", self._no_answer))
         self._has_answers = False
@@ -141,15 +142,16 @@ class Judge:
             unsearched="count_if(is_yes is null)",
         )
         outcome = Outcome.of(found.answer, options)
-        # Pairs that the letters have decided are no rows of the model's.
-        counts = outcome.counts - Counter(rows=found.answer.skipped, skipped=found.answer.skipped)
+        pairs, counts = found.answer.rows - found.unsearched, outcome.counts.copy()
         outcome = self._runner.verdicts.without_accepted(
-            replace(outcome, counts=counts.copy()), own, "answer", self._runner.part_of(self.recipe), options
+            outcome, own, "answer", self._runner.part_of(self.recipe), options
         )
+        if not self.rule.asks_the_model:
+            counts["rows"] -= pairs
         if self._beside:
             beside = union([frame.select("answer") for frame in self._beside])
             counts += Outcome.of(workspace.totals(beside, answer=Outcome.aggregates("answer", {})).answer, {}).counts
-        return Totals(outcome, Tally(counts, found.unsearched), found.answer.rows - found.unsearched, found.matches)
+        return Totals(outcome, Tally(counts, found.unsearched), pairs, found.matches)
 
     def _unsearched(self) -> list[DataFrame]:
         error = F.struct(F.lit("bad_input").alias("kind"), F.lit(_NO_VECTOR).alias("message"))

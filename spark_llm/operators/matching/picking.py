@@ -16,6 +16,7 @@ from spark_llm.spark.workspace import Workspace
 MOST_OPTIONS = 8
 _NONE = "0"
 _OPTIONS = "options"
+_NOT_OF_A_PICK = ("examples", "truncate", "on_error", "max_error_rate")
 _IN_PLACE_OF_A_FIELD = "[an option below]"
 _QUESTION = "\n\nFor which option is the answer yes? Answer with its number, or with 0 if there is none."
 
@@ -84,7 +85,7 @@ def _recipe(own: TextRecipe) -> TextRecipe:
 
     sent = (*without_the_right_row(own.template, _IN_PLACE_OF_A_FIELD), "\n\n", len(left), _QUESTION)
     in_keys = (*without_the_right_row(own.template_in_keys or own.template, ""), len(left))
-    options: Any = {name: value for name, value in own.options.items() if name not in ("examples", "truncate")}
+    options: Any = {name: value for name, value in own.options.items() if name not in _NOT_OF_A_PICK}
     options["choices"] = [*map(str, range(1, MOST_OPTIONS + 1)), _NONE]
     return own.as_a(
         TextRecipe,

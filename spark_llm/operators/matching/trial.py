@@ -61,6 +61,11 @@ class Answers:
         return abs(_share_of_yes(self.equal) - _share_of_yes(self.random)) >= _LEAST_DIFFERENCE
 
     @property
+    def are_noes(self) -> bool:
+        """Whether both kinds are refused. One random pair may match by chance."""
+        return not any(said.is_yes for said in self.equal) and sum(said.is_yes for said in self.random) <= 1
+
+    @property
     def bias(self) -> float | None:
         """What puts even odds halfway between the two kinds, or None if that would not tell them apart."""
         equal, random = (
@@ -104,20 +109,23 @@ class Trial:
 
     def run(self, *, may_correct: bool, may_stop: bool) -> float:
         """Returns what to add to the model's log-odds. Raises ConfigError if the model is of no use."""
+        recipe = self._recipe if may_stop else self._judge.recipe  # else a second call would take this for its trial
         lefts, rights = self._sample()
         random = random_pairs([row.text for row in lefts], [row.text for row in rights])
         answers = self._ask(
+            recipe,
             equal=[self._equal_pair(row) for row in lefts],
             random=[[*lefts[own].fields, *rights[other].fields] for own, other, _ in random],
         )
         if answers.tells_apart:
             return 0.0
-        if _share_of_yes(answers.random) <= 0.5:
+        are_alike = median(likeness for _, _, likeness in random) >= _ALIKE
+        if answers.are_noes:
             if self._accepts_candidates():  # the question is not about sameness
                 return 0.0
-        elif median(likeness for _, _, likeness in random) >= _ALIKE:  # the rows may really be all one thing
+        elif _share_of_yes(answers.random) > 0.5 and are_alike:  # the rows may really be all one thing
             foreign = [[*row.fields, *self._as_right(text)] for row, text in zip(lefts, _FOREIGN_TEXTS, strict=False)]
-            if Answers(answers.equal, self._ask(equal=[], random=foreign).random).tells_apart:
+            if Answers(answers.equal, self._ask(recipe, equal=[], random=foreign).random).tells_apart:
                 return 0.0
         if may_correct and (bias := answers.bias) is not None:
             return bias
@@ -148,14 +156,14 @@ class Trial:
     def _as_right(self, text: str) -> list[str]:
         return [text, *[""] * (len(self._pairing.right_names) - 1)]
 
-    def _ask(self, equal: Sequence[Sequence[str]], random: Sequence[Sequence[str]]) -> Answers:
+    def _ask(self, recipe: TextRecipe, equal: Sequence[Sequence[str]], random: Sequence[Sequence[str]]) -> Answers:
         """Asks about pairs, each given as the values of the left fields and then of the right ones."""
         pairs = [{"is_equal": at < len(equal), "fields": fields} for at, fields in enumerate([*equal, *random])]
         listed = F.from_json(F.lit(json.dumps(pairs)), "array<struct<is_equal: boolean, fields: array<string>>>")
         names = [*self._pairing.left_names, *self._pairing.right_names]
         rows = self._workspace.spark.range(1, numPartitions=1).select(F.inline(listed))
         rows = rows.select("is_equal", *(F.col("fields")[at].alias(name) for at, name in enumerate(names)))
-        answered = self._judge.ask_beside(rows, ["is_equal"], self._recipe).where("answer.value is not null")
+        answered = self._judge.ask_beside(rows, ["is_equal"], recipe).where("answer.value is not null")
         found = self._workspace.collect(
             self._judge.rule.applied(answered).select("is_equal", "is_yes", log_odds_of_yes())
         )

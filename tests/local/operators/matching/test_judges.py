@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+import zlib
 from contextlib import contextmanager
 
 import pytest
@@ -90,6 +91,13 @@ def test_a_model_that_cannot_tell_pairs_apart_stops_the_call_on_every_try(spark,
         assert len(asked) == (24 if answer else 124)
         if answer:
             assert llm.join(left, right, SAME, candidates=1, trial=False).count() == 40
+
+
+def test_a_model_that_guesses_stops_the_call(spark):
+    with judging(lambda *pair: zlib.crc32(repr(pair).encode()) % 3 == 0) as (llm, asked):
+        with pytest.raises(ConfigError, match="cannot tell a match"):
+            llm.join(frame(spark, NEW), frame(spark, SALE), SAME)
+        assert len(asked) == 24
 
 
 def test_the_trial_lets_another_relation_through_and_a_table_that_is_all_one_thing(spark):

@@ -189,7 +189,8 @@ def test_groups_hold_when_some_answers_are_wrong(spark, urls):
     texts = [f"{name} {shop}" for name in NAMES[:60] for shop in ("new", "sale", "used")]
     texts += [f"{name} new" for name in NAMES[60:150]] + [f"lamp of brass {number}" for number in range(30)]
     found = groups(endpoint(urls[1]).deduplicate(frame(spark, texts), SAME, candidates=5))
-    assert [group for group in found if len({THINGS[texts[id]][0] for id in group}) > 1] == []
+    # A false yes between two lone rows stands, since nothing can outvote it.
+    assert [group for group in found if len(group) > 2 and len({THINGS[texts[id]][0] for id in group}) > 1] == []
     assert sum(len(group) == 3 for group in found) >= 50
     assert max(map(len, found)) >= 28
 

@@ -58,7 +58,7 @@ def test_a_judge_that_is_right_gives_the_things_from_any_chain_of_their_matches(
 
 
 def test_vague_texts_that_match_anything_do_not_merge_the_things_they_match():
-    for hubs, phones in itertools.product((1, 2, 5), (2, 11, 300)):
+    for hubs, phones in [*itertools.product((1, 2, 5), (2, 11, 300)), (9, 2)]:
         items = random.Random(phones).sample(range(10**6), hubs + phones)
         vague = set(items[:hubs])
         candidates = [pair for pair in itertools.combinations(sorted(items), 2) if vague & {*pair}]

@@ -73,10 +73,13 @@ class Excerpt:
         return self._known[key]
 
     def in_own_words(self, text: str) -> str:
-        """Returns the word for a number that the model has put into digits, such as "five". Any other text stays."""
+        """Undoes what a model does while it copies: digits for a word such as "five", and a mark at either end."""
         if text.isdecimal() and not self.supports_of(text, Kind.TEXT, None):
             for start, end in self._number_words.get(Decimal(text), ()):
                 return self.text[start:end]
+        bare = text.strip("-,. ")
+        if bare != text and text not in self.text and plain(text) not in self._plain:
+            return bare if self.supports_of(bare, Kind.TEXT, None) else text
         return text
 
     def _supports_of(self, kind: Kind, value: str, quote: str | None) -> list[Span]:
@@ -103,6 +106,10 @@ class Excerpt:
             return []
         # A quote without digits may only name the value, as "Total" does. One with other digits refutes it.
         return agreeing or ([] if quoted and has_digits else elsewhere)
+
+    @cached_property
+    def _plain(self) -> str:
+        return plain(self.text)
 
     @cached_property
     def _numbers(self) -> dict[Decimal, list[Span]]:

@@ -287,3 +287,10 @@ def test_the_model_is_asked_for_quotes_and_examples_show_them():
 )
 def test_a_text_that_the_model_has_put_into_digits_gets_the_documents_word(text, value):
     assert said(struct(a=TEXT), text, {"a": "5"}).value == {"a": value}
+
+
+@pytest.mark.parametrize(
+    ("given", "value"), [(".0", "0"), ("-6", "6"), ("Rate it,", "Rate it"), ("Acme Inc.", "Acme Inc.")]
+)
+def test_a_mark_that_the_model_has_added_at_an_end_is_left_out(given, value):
+    assert said(struct(a=TEXT), "Rate it 0 of 6 for ACME INC.", {"a": given}).value == {"a": value}

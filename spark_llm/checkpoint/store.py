@@ -68,6 +68,11 @@ class _Task:
         """By call, the folder which says that no call has returned its answers."""
         self.is_recorded = False
 
+    def has_answers_of(self, entry: str) -> bool:
+        """Returns whether this is a stage of that entry, and has served it before. Two entries may share a stage."""
+        has_served = any(use.entry in ("", entry) for use in self.earlier_uses)
+        return self.use.entry == entry and has_served and bool(self.commits.live)
+
     @property
     def trusts_older_formats(self) -> bool:
         """Whether this call may reuse their answers.
@@ -102,7 +107,7 @@ class CheckpointStore(Store):
         self._older = older_formats.OlderFormats(self._folder, deployment)
         self._tasks: dict[str, _Task] = {}
         self._explained: set[str] = set()
-        self._sources: dict[Part, list[older_formats.Source]] = {}
+        self._sources: defaultdict[Part, list[older_formats.Source]] = defaultdict(list)
         self._committed: defaultdict[Part, list[str]] = defaultdict(list)
         workspace.elsewhere = self._kept
 
@@ -151,7 +156,7 @@ class CheckpointStore(Store):
         own = [task.use.entry for task in self._tasks.values()]
         for part in parts:
             task = self._task(part)
-            has_answers = any(other.commits.live for other in self._tasks.values() if other.use.entry == task.use.entry)
+            has_answers = any(other.has_answers_of(task.use.entry) for other in self._tasks.values())
             is_new = not (has_answers or self._sources[part] or task.use.entry in self._explained)
             self._explained.add(task.use.entry)
             if not is_new:

@@ -115,7 +115,7 @@ class Extract(Task):
         new = {self.output: answer.dropFields("withheld") if self.options.get("details") else answer["value"]}
         if self.evidence:
             new[f"{self.output}_evidence"] = answer["evidence"]
-        return replace(result, shown=result.table(new=new))
+        return replace(result, columns={self.output: result.columns["answer"]}, shown=result.table(new=new))
 
     def priced(self, runner: Runner, df: DataFrame, recipes: Mapping[str, Recipe]) -> Priced:
         extraction = self._extraction(runner, df, recipes)

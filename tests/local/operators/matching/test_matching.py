@@ -154,7 +154,7 @@ def test_rows_that_hold_nothing_and_texts_with_one_hash_stay_apart(spark, urls):
 def test_groups_that_gain_rows_keep_their_ids(spark, urls, tmp_path):
     def ids(*shops):
         df = frame(spark, [f"{name} {shop}" for shop in shops for name in NAMES[:12]])
-        done = endpoint(urls[0]).deduplicate(df, SAME, candidates=2, checkpoint=tmp_path)
+        done = endpoint(urls[0]).deduplicate(df, SAME, checkpoint=tmp_path)
         return [row.group for row in sorted(done.collect())]
 
     first = ids("new")

@@ -56,7 +56,9 @@ class Checkpoint:
             members = [(task, name) for name, entry in entries.items() for task in entry.tasks]
             requests = _by_request(folder.read(places, _COUNTED))
             requests = requests.join(self._spark.createDataFrame(members, "task string, entry string"), "task", "left")
-            frames.append(requests.selectExpr("coalesce(entry, task) as task", "stamp", "answers", "errors"))
+            # A commit to a shared stage does not say which of its entries was used.
+            stamp = "if(entry is null, stamp, null) as stamp"
+            frames.append(requests.selectExpr("coalesce(entry, task) as task", stamp, "answers", "errors"))
         last_used = F.to_timestamp(F.concat(F.max("stamp"), F.lit("Z")), _STAMP).alias("last_used")
         counts = union(frames).groupBy("task").agg(last_used, *(F.sum(one).alias(one) for one in ("answers", "errors")))
         described = self._spark.createDataFrame([], f"task string, {ddl(descriptions.COLUMNS)}")

@@ -7,7 +7,7 @@ from scripts.guide import EXAMPLE, GUIDE, with_outputs
 from tests.support import ROOT, free_port, simulated
 
 MODELS_COLUMNS = {
-    *("answer", "capital", "continent", "vendor", "total", "field", "quote", "column", "start", "end"),
+    *("answer", "capital", "continent", "vendor", "total", "field", "quote", "column", "start", "end", "kept"),
     *("value", "label", "p", "summary", "product", "mood", "best"),
 }
 ROWS_ARE_THE_MODELS_CHOICE = ({"id", "review", "p"}, {"a", "b"}, {"title"}, {"question", "answer"})

@@ -71,6 +71,8 @@ class Doubts:
         earlier = essence(dict(leaves(self.earlier_value)).get(path))
         if chosen := next((one for one in rivals if essence(one.value) == earlier), None):
             return chosen
+        # A small model leans towards the first one, so that is the likeliest.
+        rivals = sorted(rivals, key=lambda one: -(one.probability or 0.0))
         while len(rivals) > 1:
             groups = [rivals[at : at + _RIVALS_AT_ONCE] for at in range(0, len(rivals), _RIVALS_AT_ONCE)]
             rivals = [winner for group in groups if (winner := self._choose_among_few(path, group))]

@@ -56,7 +56,7 @@ class Matching(Task):
     )
     features: Any = argument(Flag(str, "A column of embeddings, by which to find candidates.", "NAME"), None)
     on: Any = argument(Flag(list, "Columns that must be equal.", "A,B"), None)
-    trial: bool = argument(Flag(bool, "First try the model on a few pairs, and stop if it fails. Default: on."), True)
+    trial: bool = argument(Flag(bool, "First try the model on a few pairs, and stop if it fails. Default: True."), True)
 
     @property
     def usual_candidates(self) -> int:

@@ -185,8 +185,8 @@ def real_join():
             labelled = spark.createDataFrame(rows, ["left.text", "right.text", "label"])
             scores = {"the letters": _f1(_by_letters(_candidates(*tables), others, data.matches), truth)}
             cases = {
-                "join": {},
-                "best=True": {"best": True},
+                "join": {"trial": False},  # the trial stops this model on DBLP-ACM
+                "best=True": {"best": True, "trial": False},
                 "labelled pairs": {"calibrate": labelled},
                 "both": {"best": True, "calibrate": labelled},
             }

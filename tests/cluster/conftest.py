@@ -1,7 +1,8 @@
 import pytest
 
 from spark_llm import ServerManager
-from tests.support import QUICK_WORKERS, TWO_EXECUTORS, pretend_gpus, spark_session, with_word
+from spark_llm.spark.executors import read_layout, read_settings
+from tests.support import QUICK_WORKERS, TWO_EXECUTORS, pretend_gpus, spark_session, wait_until, with_word
 
 
 @pytest.fixture(scope="package")
@@ -16,6 +17,7 @@ def spark(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def nothing_is_left(spark):
+    wait_until(lambda: read_layout(spark, read_settings(spark)).executors == 2, 60)  # the last test may have killed one
     yield
     left = with_word("sim") + with_word("simulated-EngineCore")
     ServerManager.stop_all(spark)

@@ -42,8 +42,12 @@ def test_a_lost_executors_replacement_joins_without_a_task_of_the_job(spark):
     with simulated(spark, executors_per_server=2, **SMALL) as llm:
         head, follower = members(llm)
         executors()[follower.executor].kill()
-        wait_until(lambda: [one.state for one in members(llm)] == ["ready"] * 2 and members(llm)[0].pid != head.pid, 90)
-        assert members(llm)[1].executor != follower.executor
+
+        def restarted_group():
+            now = members(llm)  # once, since the killed follower still seems ready for some seconds
+            return [one.state for one in now] == ["ready"] * 2 and now[0].pid != head.pid and now
+
+        assert wait_until(restarted_group, 90)[1].executor != follower.executor
         assert of(llm.generate(numbered(spark, 2, 2), "{prompt}")) == ["row 0", "row 1"]
 
 

@@ -33,8 +33,6 @@ if TYPE_CHECKING:
 
 _ROUNDS_OF_VISITS = 4
 _SECONDS_BETWEEN_SAVES = 60
-if TYPE_CHECKING:
-    from pyspark.sql import SparkSession
 
 
 class ControlPlane:

@@ -4,9 +4,10 @@ import tempfile
 import pytest
 from hypothesis import settings
 
-from tests.jvm import JAVA_OPTIONS
+from tests.jvm import JAVA_OPTIONS, remember_class_lookups
 
 os.environ.setdefault("JAVA_TOOL_OPTIONS", JAVA_OPTIONS)
+remember_class_lookups()
 
 settings.register_profile("default", deadline=None, derandomize=bool(os.environ.get("CI")))
 settings.load_profile("default")

@@ -5,6 +5,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from py4j.java_gateway import JavaClass, JavaMember, JavaPackage, JVMView
+
 CLASS_ARCHIVE = Path(sys.prefix) / "spark-classes.jsa"
 _OPTIONS = [
     # The tests keep both cores busy, so the optimising compiler never catches up, and takes a third of a JVM's time.
@@ -16,6 +18,23 @@ _OPTIONS = [
     "-Dspark.sql.codegen.cache.maxEntries=2000 -Dspark.sql.ui.explainMode=simple",
 ]
 JAVA_OPTIONS = " ".join([*_OPTIONS, f"-XX:SharedArchiveFile={CLASS_ARCHIVE}"] if CLASS_ARCHIVE.exists() else _OPTIONS)
+
+
+def remember_class_lookups():
+    """For each call of a SQL function, py4j has the JVM search all its jars for the class again."""
+
+    def remembering(look_up):
+        def remembered(owner, name):
+            found = look_up(owner, name)
+            is_known_package = isinstance(found, JavaPackage) and found._fqn.startswith(("org", "java", "scala"))
+            if isinstance(found, JavaClass | JavaMember) or is_known_package:
+                vars(owner)[name] = found
+            return found
+
+        return remembered
+
+    for owner in (JVMView, JavaPackage, JavaClass):
+        owner.__getattr__ = remembering(owner.__getattr__)
 
 
 def make_class_archive():

@@ -39,7 +39,8 @@ ReadingsOfAWhole, and a chunk's `value` is a list of Readings. Release 0.1.0 had
 of `value` and `traces` for a chunk, and a further task for the merged values.
 
 A note is a record with only a `key` and `extras` of the form {"note": number}. It holds the `max_error_rate` under
-which a failure was accepted, or the number of the label that a classifier gave; -1 leaves the row to the model.
+which a failure was accepted, the Unix time at which `deduplicate` first saw a text, or the number of the label that a
+classifier gave; -1 leaves the row to the model.
 
 Formats 1 and 2
 ---------------

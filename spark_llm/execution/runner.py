@@ -8,7 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pyspark.sql import Column, DataFrame, Row, SparkSession
@@ -30,7 +30,7 @@ from spark_llm.requests.recipe import Recipe
 from spark_llm.serving.driver.backends import Backend
 from spark_llm.spark import jobs
 from spark_llm.spark.frames import sql_row_hash, union
-from spark_llm.spark.workspace import Workspace
+from spark_llm.spark.workspace import SMALL_BYTES, Workspace
 from spark_llm.stats import OF_THE_SERVERS, Counts
 
 CHANGED = (
@@ -43,7 +43,7 @@ _MISSING = (
 )
 _COPY_IS_LOST = "CHECKPOINT_RDD_BLOCK_ID_NOT_FOUND"
 _TRIES_AT_THE_RESULT = 4
-_BYTES_A_ROW = 300
+BYTES_A_ROW = 300
 # Spark Connect takes a plan of fewer than 50 steps, the user's included, so no plan may deepen with each part.
 _JOINS_IN_A_PLAN = 12
 
@@ -75,8 +75,9 @@ class Rows:
     """By the name of the new column."""
     extras: Sequence[str]
     row_hash: str
-    checksum: Checksum
-    typical_bytes: float
+    checksum: Checksum = Checksum(0, 0)
+    """A small stage's rows are not counted, and keep this default."""
+    typical_bytes: float = 0
     """The size of the first part's request that a random byte belongs to."""
 
 
@@ -102,6 +103,8 @@ class Stage:
     """The name under which each row gets its `details`."""
     counts_as_rows: bool = True
     """False for rows that are not the user's, such as a document's chunks. Their tokens count all the same."""
+    most_bytes: int | None = None
+    """A bound on the size of the requests, where the verb knows one. A small stage then takes one job fewer."""
 
 
 @dataclass(frozen=True)
@@ -177,7 +180,11 @@ class Runner:
 
     def ask(self, stage: Stage) -> Answered:
         """Gets an answer for each of a stage's rows, from the store or else from the model."""
-        rows = self.read(stage.rows, {stage.column: stage.recipe})
+        recipes = {stage.column: stage.recipe}
+        if stage.most_bytes is not None and stage.most_bytes < SMALL_BYTES:
+            rows = self._copied(stage.rows, recipes)
+        else:
+            rows = self.read(stage.rows, recipes)
         self.resolve(requests := self.requests(rows), counts_as_rows=stage.counts_as_rows)
         self._stages += requests.parts
         return Answered(self.answered(rows, requests, stage.column), requests.rows)
@@ -195,17 +202,26 @@ class Runner:
 
         `extras` are more columns of each request, named by the caller.
         """
+        rows = self._copied(df, recipes, extras)
+        parts = list(rows.parts.values())
+        first_size = f"double(octet_length({parts[0].name('request')}))"
+        found = self.workspace.totals(
+            rows.frame,
+            rows="count(*)",
+            hashes=f"sum({rows.row_hash})",
+            size=" + ".join(f"sum(octet_length({part.name('request')}) + {BYTES_A_ROW})" for part in parts),
+            typical=f"try_divide(sum(pow({first_size}, 2)), sum({first_size}))",
+        )
+        self.workspace.fit_to(found.size or 0, self.deployment.capacity.slots)
+        return replace(rows, checksum=Checksum(found.rows, found.hashes or 0), typical_bytes=found.typical or 0)
+
+    def _copied(self, df: DataFrame, recipes: Mapping[str, Recipe], extras: Mapping[str, Column] | None = None) -> Rows:
+        """Returns a copy that is made at its first use, and has not been measured."""
         parts = parts_of(recipes, self.deployment.info.identity)
         frame = self.workspace.keep(plan.keyed(df, parts, self.store.earlier_keys, extras), is_users_query=True)
         own = [f"c{at}" for at in range(len(df.columns))]
         row_hash = sql_row_hash(frame, [*own, *(name for part in parts for name in part.identity)])
-        size = " + ".join(f"sum(octet_length({part.name('request')}) + {_BYTES_A_ROW})" for part in parts)
-        own_size = f"double(octet_length({parts[0].name('request')}))"
-        typical = f"try_divide(sum(pow({own_size}, 2)), sum({own_size}))"
-        found = self.workspace.totals(frame, rows="count(*)", hashes=f"sum({row_hash})", size=size, typical=typical)
-        self.workspace.fit_to(found.size or 0, self.deployment.capacity.slots)
-        by_name, checksum = dict(zip(recipes, parts, strict=True)), Checksum(found.rows, found.hashes or 0)
-        return Rows(frame, df.columns, by_name, list(extras or ()), row_hash, checksum, found.typical or 0)
+        return Rows(frame, df.columns, dict(zip(recipes, parts, strict=True)), list(extras or ()), row_hash)
 
     def requests(self, rows: Rows) -> Requests:
         """Merges equal rows, and looks each up in the store."""

@@ -13,7 +13,7 @@ from spark_llm.spark import executor_copies, session_settings, spark_internals
 from spark_llm.spark.executors import read_settings
 from spark_llm.spark.spark_internals import is_connect
 
-_SMALL_BYTES = 32 << 20
+SMALL_BYTES = 32 << 20
 _TINY_BYTES = 2 << 20
 _PARTITIONS = "spark.sql.shuffle.partitions"
 _NOT_ADAPTIVE = {"spark.sql.adaptive.enabled": "false"}
@@ -49,7 +49,7 @@ class Workspace:
         """
         size = self._size = max(size, self._size)
         self._partitions = None
-        if size < _SMALL_BYTES and not is_connect(self.spark):
+        if size < SMALL_BYTES and not is_connect(self.spark):
             usual = str(self.spark.conf.get(_PARTITIONS))  # Databricks has "auto"
             self._partitions = min(slots, int(usual) if usual.isdigit() else 200)
 

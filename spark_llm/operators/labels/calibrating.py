@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
-from pyspark.sql import Column, DataFrame, SparkSession
+from pyspark.sql import Column, DataFrame, Row, SparkSession
 from pyspark.sql import functions as F
 
 from spark_llm import limits
@@ -116,12 +116,17 @@ def truth(labelled: DataFrame, recipe: TextRecipe, synonyms: Mapping[str, str]) 
     return F.coalesce(F.try_element_at(known, F.lower(given)), given)
 
 
+def unanswered(error: Row | None) -> InferenceError:
+    """Returns the error for a labelled row that has failed, or was skipped."""
+    why = f"{error.kind}: {without_quotation(error.message)}" if error else "Its fields are null."
+    return InferenceError(f"A row of calibrate= got no answer. Mend it or leave it out. {why}")
+
+
 def _answers(runner: Runner, answered: DataFrame, label: Column) -> tuple[Array, list[str]]:
     """Returns the log-probabilities and the right label of each row, in an order that a resumed call finds again."""
     answer = F.col(answered.columns[-1])
     found = runner.workspace.collect(answered.select(F.map_values(answer["probabilities"]), label, answer["error"]))
     if failed := [error for shares, _, error in found if not shares]:
-        why = f"{failed[0].kind}: {without_quotation(failed[0].message)}" if failed[0] else "Its fields are null."
-        raise InferenceError(f"A row of calibrate= got no answer. Mend it or leave it out. {why}")
+        raise unanswered(failed[0])
     shares, names = zip(*sorted((row[0], row[1]) for row in found), strict=True)
     return np.log(np.maximum(shares, LEAST_PROBABILITY)), list(names)

@@ -47,7 +47,7 @@ def _split(members: DataFrame, answers: DataFrame) -> DataFrame:
 
 
 def with_lasting_ids(runner: Runner, judge: Judge, members: DataFrame) -> DataFrame:
-    """Names each group after the item that the checkpoint has seen first, so that new rows change no id."""
+    """Names each group after the item that the checkpoint has seen first, so that one which gains rows keeps its id."""
     store, workspace, side = runner.store, runner.workspace, judge.pairing.left
     if not store.keeps_notes:
         return members

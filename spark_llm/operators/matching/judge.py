@@ -10,7 +10,7 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
 from spark_llm.execution.outcome import Outcome
-from spark_llm.execution.runner import Runner, Stage, Tally
+from spark_llm.execution.runner import BYTES_A_ROW, Runner, Stage, Tally
 from spark_llm.operators.labels import yes_or_no
 from spark_llm.operators.matching.likeness import PAIR
 from spark_llm.operators.matching.sides import Side
@@ -79,9 +79,10 @@ class Totals(NamedTuple):
 class Judge:
     """`answers` has a row for each pair so far: its PAIR, `similarity`, `answer`, `probability` and `is_yes`."""
 
-    def __init__(self, runner: Runner, pairing: Pairing, recipe: TextRecipe, rule: Rule) -> None:
+    def __init__(self, runner: Runner, pairing: Pairing, recipe: TextRecipe, rule: Rule, candidates: int) -> None:
         self._runner, self._workspace = runner, runner.workspace
         self.pairing, self.recipe, self.rule = pairing, recipe, rule
+        self._most_bytes = round(candidates * (pairing.left.mean_bytes + pairing.right.mean_bytes + BYTES_A_ROW))
         self._beside: list[DataFrame] = []
         nothing = columns.empty_details(recipe)
         self._no_answer = runner.failure(recipe, nothing["error"], nothing["text"])
@@ -164,5 +165,5 @@ class Judge:
         return frames
 
     def _answered(self, rows: DataFrame, kept: Sequence[str], recipe: TextRecipe) -> DataFrame:
-        answered = self._runner.ask(Stage(self._workspace.planned(rows), recipe)).frame
+        answered = self._runner.ask(Stage(self._workspace.planned(rows), recipe, most_bytes=self._most_bytes)).frame
         return answered.select(*kept, F.col(answered.columns[-1]).alias("answer"))

@@ -10,7 +10,6 @@ import numpy as np
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
-from spark_llm.errors import InferenceError, without_quotation
 from spark_llm.execution.runner import Runner, Stage
 from spark_llm.log import logger
 from spark_llm.operators.labels import calibrating
@@ -149,16 +148,11 @@ def rule_from_labels(
     ]
     is_match = calibrating.truth(answered, recipe, synonyms) == "Yes"
     pairs = answered.select(*texts, is_match.alias("is_match"), answer.alias("answer"))
-    problem = F.coalesce(
-        F.concat("answer.error.kind", F.lit(": "), "answer.error.message"), F.lit("Its fields are null.")
-    )
-    pairs = pairs.select(*TEXTS, "is_match", _models_input().alias("odds"), problem.alias("problem"))
+    pairs = pairs.select(*TEXTS, "is_match", _models_input().alias("odds"), "answer.error")
     letters = _Letters(workspace, search, candidates, pairs)
-    found = workspace.collect(letters.labelled.select("odds", "letters", "is_match", "likeness", "problem"))
-    if failed := [row.problem for row in found if row.odds is None]:
-        raise InferenceError(
-            f"A row of calibrate= got no answer. Mend it or leave it out. {without_quotation(failed[0])}"
-        )
+    found = workspace.collect(letters.labelled.select("odds", "letters", "is_match", "likeness", "error"))
+    if failed := [row.error for row in found if row.odds is None]:
+        raise calibrating.unanswered(failed[0])
     found.sort()
     # Letters that tell matches from unrelated pairs may still accept every candidate.
     are_letters_tested = sum(not row.is_match and row.likeness >= letters.usual for row in found) >= _LEAST_PAIRS

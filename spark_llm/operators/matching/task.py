@@ -237,7 +237,7 @@ class Matching(Task):
     ) -> Judge:
         """Returns a judge whose rule follows from the labelled pairs, or else from a trial of the model."""
         recipe, threshold = self._uncorrected.corrected(runner, given), float(self.threshold)
-        judge = Judge(runner, pairing, recipe, Rule(threshold))
+        judge = Judge(runner, pairing, recipe, Rule(threshold), candidates.count)
         if not isinstance(self.calibrate, bool):
             judge.rule = labelled.rule_from_labels(
                 runner, self.calibrate, recipe, self.scoring.synonyms, pairing, search, candidates.pairs, threshold

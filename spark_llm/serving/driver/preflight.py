@@ -8,7 +8,9 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+from tenacity import Retrying
 
 from spark_llm.display import counted
 from spark_llm.errors import ServerStartError
@@ -24,9 +26,6 @@ from spark_llm.spark.settings import ClusterSettings
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
-from typing import Any
-
-from tenacity import Retrying
 
 CHECK_NAMES = sorted(
     {check.__name__ for check in (*conf_checks.BARRIER_CHECKS, *conf_checks.CHECKS, *host_checks.CHECKS)}

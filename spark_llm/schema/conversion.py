@@ -38,21 +38,21 @@ _FROM_JSON = {"string": "string", "boolean": "boolean", "integer": "long", "numb
 
 def output_schema(schema: object, spark: SparkSession | None) -> OutputSchema:
     try:
-        return _of_any_kind(schema, spark)
+        return _to_output_schema(schema, spark)
     except RecursionError:
         raise schema_checks.too_deep() from None
 
 
-def _of_any_kind(schema: object, spark: SparkSession | None) -> OutputSchema:
+def _to_output_schema(schema: object, spark: SparkSession | None) -> OutputSchema:
     if isinstance(schema, str):
         schema_checks.check_document_size(schema)
         schema = _parse_json(schema) if schema.lstrip().startswith("{") else _parse_ddl(schema, spark)
     if isinstance(schema, types.DataType):
         schema_checks.check_type_size(schema)
-        shape, validation = _shape_of(schema, "schema"), _to_json(schema, strict=False)
-        return OutputSchema(
-            shape, decodable(_to_json(schema, strict=True)), validation, _fingerprint(validation, shape)
-        )
+        shape = _shape_of(schema, "schema")
+        validation = _to_json(schema, strict=False)
+        constraint = decodable(_to_json(schema, strict=True))
+        return OutputSchema(shape, constraint, validation, _fingerprint(validation, shape))
     if isinstance(schema, type) and hasattr(schema, "model_json_schema"):
         # What a factory gives stays out of the fingerprint, or date.today would void a checkpoint every night.
         fingerprint = _from_json_schema(pydantic_models.json_schema(schema, call_factories=False)).fingerprint
@@ -65,22 +65,31 @@ def _of_any_kind(schema: object, spark: SparkSession | None) -> OutputSchema:
             f"schema must be DDL, a Spark type, a Pydantic model or a JSON Schema, not {type(schema).__name__}."
         )
     schema_checks.check_document_size(dict(schema))
-    schema_checks.refuse_names_and_types(schema := _out_of_its_envelope(schema))
-    return _from_json_schema(dict(schema))
+    document = _unwrap_envelope(schema)
+    schema_checks.refuse_names_and_types(document)
+    return _from_json_schema(dict(document))
 
 
-def _out_of_its_envelope(given: Mapping[str, Any]) -> Mapping[str, Any]:
+def _unwrap_envelope(given: Mapping[str, Any]) -> Mapping[str, Any]:
     """Takes a schema out of the `response_format`, `text.format` or tool in which OpenAI's API wraps it."""
     if given.get("type") == "json_object":
         raise ConfigError("{'type': 'json_object'} names no fields, and a column needs them. Pass a schema or DDL.")
     is_plain = all(isinstance(given.get(name, ""), str) for name in ("name", "description"))
-    if is_plain and given.keys() <= {*_ENVELOPES, "type", "name", "description", "strict"}:
-        for key in _ENVELOPES if given.get("type") in (None, "json_schema", "function") else ():
-            if not isinstance(inner := given.get(key), Mapping):
-                continue
-            # Only these hold the schema itself. {"text": {"type": "string"}} is a dict of names and types.
-            if (schema := _out_of_its_envelope(inner)) is not inner or key in ("json_schema", "schema", "parameters"):
-                return schema
+    may_be_envelope = (
+        is_plain
+        and given.keys() <= {*_ENVELOPES, "type", "name", "description", "strict"}
+        and given.get("type") in (None, "json_schema", "function")
+    )
+    if not may_be_envelope:
+        return given
+    for key in _ENVELOPES:
+        inner = given.get(key)
+        if not isinstance(inner, Mapping):
+            continue
+        schema = _unwrap_envelope(inner)
+        # Only these hold the schema itself. {"text": {"type": "string"}} is a dict of names and types.
+        if schema is not inner or key in ("json_schema", "schema", "parameters"):
+            return schema
     return given
 
 
@@ -97,7 +106,7 @@ def _from_json_schema(document: Json) -> OutputSchema:
         validators.validator_for(document, Draft202012Validator).check_schema(document, formats)  # type: ignore[call-arg]
     except SchemaError as error:
         raise ConfigError(f"schema is not a valid JSON Schema, at {error.json_path}: {error.message}") from None
-    whole = _inlined(document, document, (), itertools.count())
+    whole = _inline_references(document, document, (), itertools.count())
     schema_checks.check_document_size(whole)
     validation = _with_plain_keys(whole)
     shape = _shape_from_json(validation, "schema")
@@ -123,9 +132,11 @@ def _with_plain_keys(node: Any) -> Any:
         ((pattern, item),) = node.pop("patternProperties").items()
         node.update(additionalProperties=item, propertyNames={**node.get("propertyNames", {}), "pattern": pattern})
     names = node.get("propertyNames")
-    if isinstance(names, dict) and (keys := names.get("enum", [names["const"]] if "const" in names else None)):
-        texts = [key if isinstance(key, str) else json.dumps(key) for key in keys]
-        node = {**node, "propertyNames": {"type": "string", "enum": texts}}
+    if isinstance(names, dict):
+        only_key = [names["const"]] if "const" in names else None
+        if keys := names.get("enum", only_key):
+            texts = [key if isinstance(key, str) else json.dumps(key) for key in keys]
+            node = {**node, "propertyNames": {"type": "string", "enum": texts}}
     return children(node, _with_plain_keys)
 
 
@@ -153,7 +164,8 @@ def _parse_json(text: str) -> Any:
 def _parse_ddl(ddl: str, spark: SparkSession | None) -> types.DataType:
     if spark is None:
         raise ConfigError("A DDL schema is parsed by Spark. Start the SparkSession first, or pass a StructType.")
-    if max(itertools.accumulate(1 if sign == "<" else -1 for sign in re.findall("[<>]", ddl)), default=0) > 100:
+    depths = itertools.accumulate(1 if sign == "<" else -1 for sign in re.findall("[<>]", ddl))
+    if max(depths, default=0) > 100:
         raise schema_checks.too_deep()  # Spark's parser would run out of stack
     try:
         if re.fullmatch(r"\s*((array|map|struct)\s*<.*>|\w+\s*(\(.*\))?)\s*", ddl, re.I | re.S):
@@ -215,14 +227,17 @@ def _to_json(kind: types.DataType, *, strict: bool, nullable: bool = False) -> J
         node = {"type": "number" if kind.scale else "integer"}
     else:
         node = dict(_SIMPLE[kind.typeName()][1])
-        if strict and (bits := INTEGER_BITS.get(kind.typeName(), 64)) < 64:
-            node.update(minimum=-(1 << bits - 1), maximum=(1 << bits - 1) - 1)
+        bits = INTEGER_BITS.get(kind.typeName(), 64)
+        if strict and bits < 64:
+            limit = 1 << (bits - 1)
+            node.update(minimum=-limit, maximum=limit - 1)
     if nullable and strict:  # older grammars pass over the keywords beside a list of types
         return {"anyOf": [node, {"type": "null"}]}
     return {**node, "type": [node["type"], "null"]} if nullable else node
 
 
-def _inlined(node: Any, document: Json, within: tuple[str, ...], steps: Iterator[int]) -> Any:
+def _inline_references(node: Any, document: Json, within: tuple[str, ...], steps: Iterator[int]) -> Any:
+    """Replaces each `$ref` by its target. `within` holds the references that are being replaced further up."""
     if not isinstance(node, dict):
         return node
     # An optional field takes several nodes, so this only ends a runaway. The types are counted afterwards.
@@ -230,9 +245,10 @@ def _inlined(node: Any, document: Json, within: tuple[str, ...], steps: Iterator
         raise schema_checks.too_many_types()
     node = {key: value for key, value in node.items() if key not in ("$defs", "definitions")}
     if list(node.get("allOf", ())) and len(node["allOf"]) == 1 and isinstance(node["allOf"][0], dict):
-        return _inlined({**node.pop("allOf")[0], **node}, document, within, steps)
-    if (reference := node.pop("$ref", None)) is None:
-        return children(node, lambda child: _inlined(child, document, within, steps))
+        return _inline_references({**node.pop("allOf")[0], **node}, document, within, steps)
+    reference = node.pop("$ref", None)
+    if reference is None:
+        return children(node, lambda child: _inline_references(child, document, within, steps))
     if reference in within or reference == "#":
         raise _unsupported(reference, "is recursive, and a Spark type cannot be", "Spell out the levels.")
     target: Any = document if reference.startswith("#/") else None
@@ -240,7 +256,7 @@ def _inlined(node: Any, document: Json, within: tuple[str, ...], steps: Iterator
         target = target.get(part.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
     if not isinstance(target, dict):
         raise _unsupported(reference, "is not defined in the schema", "Put it under $defs.")
-    return _inlined({**target, **node}, document, (*within, reference), steps)
+    return _inline_references({**target, **node}, document, (*within, reference), steps)
 
 
 def _shape_from_json(node: Any, path: str) -> Shape:
@@ -258,7 +274,8 @@ def _shape_from_json(node: Any, path: str) -> Shape:
     values = node.get("enum") or ([node["const"]] if "const" in node else [])
     named = node.get("type") or [TYPE_OF_VALUE.get(type(value), "any") for value in values]
     kinds = ({named} if isinstance(named, str) else set(named)) - {"null"}
-    kinds = {"number"} if kinds == {"integer", "number"} else kinds
+    if kinds == {"integer", "number"}:
+        kinds = {"number"}
     if len(kinds) != 1 or kinds == {"any"}:
         raise _unsupported(path, "has no single type", "Give it one type, or one and null.")
     (kind,) = kinds

@@ -59,7 +59,10 @@ def decodable(node: Any) -> Any:
 
 
 def for_old_versions(schema: Json) -> Json:
-    """Leaves out formats and rules about keys, for which they refuse a whole schema. A pattern stands for a date."""
+    """Leaves out formats and rules about keys, for which old versions of the grammar refuse a whole schema.
+
+    A pattern takes the place of the date format.
+    """
 
     def change(node: Json) -> Json:
         kept = {key: value for key, value in node.items() if key not in _REFUSED_BY_OLD_VERSIONS}

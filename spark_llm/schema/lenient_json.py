@@ -33,22 +33,26 @@ def coerced(value: Any, node: Any) -> Any:
         return {key: coerced(part, node.get("properties", {}).get(key, item)) for key, part in value.items()}
     if isinstance(value, list):
         items = [coerced(item, node.get("items")) for item in value]
-        return [item for at, item in enumerate(items) if item not in items[:at]] if node.get("uniqueItems") else items
+        if node.get("uniqueItems"):
+            return [item for at, item in enumerate(items) if item not in items[:at]]
+        return items
     if node.get("type") == "boolean":
-        return _TRUTH.get(value.lower(), value) if isinstance(value, str) else {0: False, 1: True}.get(value, value)
+        if isinstance(value, str):
+            return _TRUTH.get(value.lower(), value)
+        return {0: False, 1: True}.get(value, value)
     with suppress(ArithmeticError, ValueError):
-        if node.get("type") in ("integer", "number") and (number := Decimal(value)).is_finite():
-            return (
-                int(number)
-                if node["type"] == "integer" and number.adjusted() < 40 and number == int(number)
-                else number
-            )
+        if node.get("type") in ("integer", "number"):
+            number = Decimal(value)
+            if number.is_finite():
+                is_integer = node["type"] == "integer" and number.adjusted() < 40 and number == int(number)
+                return int(number) if is_integer else number
         if node.get("format") in ("date", "date-time"):
             return _moment(value, node["format"])
     return value
 
 
 def _moment(value: Any, kind: str) -> Any:
+    """Writes a Unix time in ISO format. Where a date is due, it cuts off a time of midnight."""
     if not isinstance(value, bool) and re.fullmatch(r"-?\d+(\.\d+)?", str(value)):
         seconds = Decimal(value) / (1000 if abs(Decimal(value)) > _LARGEST_SECONDS else 1)
         value = (_EPOCH + datetime.timedelta(microseconds=round(seconds * 10**6))).isoformat()

@@ -39,17 +39,19 @@ def non_null(node: Any) -> Json:
     """Returns the schema of an optional value without its null."""
     if not isinstance(node, dict):
         return {}
-    return next((non_null(one) for one in alternatives(node) if one.get("type") != "null"), node)
+    for option in alternatives(node):
+        if option.get("type") != "null":
+            return non_null(option)
+    return node
 
 
 def schema_at(node: Json, step: str | int) -> Json:
     """Returns the schema of a field, or for a number that of an item."""
     node = non_null(node)
-    inner = (
-        node.get("items")
-        if isinstance(step, int)
-        else node.get("properties", {}).get(step, node.get("additionalProperties"))
-    )
+    if isinstance(step, int):
+        inner = node.get("items")
+    else:
+        inner = node.get("properties", {}).get(step, node.get("additionalProperties"))
     return inner if isinstance(inner, dict) else {}
 
 

@@ -27,15 +27,20 @@ def json_schema(model: Any, call_factories: bool) -> Json:
             factory = schema.get("default_factory")
             if call_factories and factory and not schema.get("default_factory_takes_data"):
                 # One value serves all rows, so a factory such as uuid4 gives none.
-                schema = {**schema, "default": value} if (value := factory()) == factory() else schema
+                value = factory()
+                if value == factory():
+                    schema = {**schema, "default": value}
             return super().default_schema(schema)
 
         def decimal_schema(self, schema: Any) -> Json:
             scale = schema.get("decimal_places")
             precision = min(schema.get("max_digits") or 38, 38)
-            digits = (
-                [precision, scale] if scale is not None else [38, min(18, 38 - precision) if precision < 38 else 18]
-            )
+            if scale is not None:
+                digits = [precision, scale]
+            elif precision < 38:
+                digits = [38, min(18, 38 - precision)]
+            else:
+                digits = [38, 18]
             limits = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
             bounds = {word: float(schema[name]) for name, word in limits.items() if schema.get(name) is not None}
             return {"type": "number", DIGITS: digits, **bounds}
@@ -48,8 +53,11 @@ def json_schema(model: Any, call_factories: bool) -> Json:
 
 def pickled_if_it_validates(model: Any) -> bytes | None:
     """Pickles a model, or returns None if its JSON Schema says all that there is to check."""
-    is_version_2 = hasattr(model, "__pydantic_core_schema__")
-    if not (_checks_more(model.__pydantic_core_schema__) if is_version_2 else _has_validators(model)):
+    if hasattr(model, "__pydantic_core_schema__"):  # Pydantic 2
+        validates = _checks_beyond_json_schema(model.__pydantic_core_schema__)
+    else:
+        validates = _has_validators(model)
+    if not validates:
         return None
     pickled = io.BytesIO()
     try:
@@ -63,17 +71,19 @@ def pickled_if_it_validates(model: Any) -> bytes | None:
     return pickled.getvalue()
 
 
-def _checks_more(node: Any) -> bool:
+def _checks_beyond_json_schema(node: Any) -> bool:
     """Returns whether a core schema runs a function, or has a rule that JSON Schema cannot state."""
     if isinstance(node, list | tuple):
-        return any(map(_checks_more, node))
+        return any(map(_checks_beyond_json_schema, node))
     if not isinstance(node, dict):
         return False
     if str(node.get("type")).startswith(("function-", "url")):
         return True
     if any(isinstance(node.get(rule), str | bool) for rule in ("post_init", "now_op", "tz_constraint")):
         return True
-    return any(_checks_more(part) for key, part in node.items() if key not in ("serialization", "default"))
+    return any(
+        _checks_beyond_json_schema(part) for key, part in node.items() if key not in ("serialization", "default")
+    )
 
 
 def _has_validators(kind: Any) -> bool:

@@ -42,32 +42,44 @@ def too_many_types() -> ConfigError:
 
 def check_document_size(document: Any) -> None:
     """Refuses a schema that is too large. It goes level by level, so that it ends soon however the parts are shared."""
-    level, size = [document], 0
+    level = [document]
+    size = 0
     for _ in range(_JSON_LEVELS_A_TYPE * limits.SCHEMA_DEPTH):
         below: list[Any] = []
         for node in level:
-            inner = [*node, *node.values()] if isinstance(node, dict) else node if isinstance(node, list) else ()
+            if isinstance(node, dict):
+                inner = [*node, *node.values()]
+            elif isinstance(node, list):
+                inner = node
+            else:
+                inner = []
             size += len(node) if isinstance(node, str) else len(inner)
             if size > limits.SCHEMA_CHARACTERS:
                 raise ConfigError(f"The schema has over {limits.SCHEMA_CHARACTERS:,} characters. Shorten it.")
             below += inner
-        if not (level := below):
+        if not below:
             return
+        level = below
     raise too_deep()
 
 
 def check_type_size(kind: types.DataType) -> None:
-    waiting, count = [(kind, 0)], 0
+    """Raises ConfigError for a Spark type that is nested too deeply, or has too many fields and items."""
+    waiting = [(kind, 0)]
+    count = 0
     while waiting:
         kind, depth = waiting.pop()
         if depth > limits.SCHEMA_DEPTH:
             raise too_deep()
-        if (count := count + 1) > limits.SCHEMA_TYPES + 1:
+        count += 1
+        if count > limits.SCHEMA_TYPES + 1:
             raise too_many_types()
         if isinstance(kind, types.StructType):
             waiting += [(field.dataType, depth + 1) for field in kind.fields]
-        elif isinstance(kind, types.ArrayType | types.MapType):
-            waiting.append((kind.elementType if isinstance(kind, types.ArrayType) else kind.valueType, depth + 1))
+        elif isinstance(kind, types.ArrayType):
+            waiting.append((kind.elementType, depth + 1))
+        elif isinstance(kind, types.MapType):
+            waiting.append((kind.valueType, depth + 1))
 
 
 def refuse_names_and_types(document: Mapping[Any, Any]) -> None:
@@ -109,5 +121,7 @@ def _as_ddl(value: Any) -> str | None:
         return f"struct<{listed}>" if fields and all(fields.values()) else None
     if not isinstance(value, str):
         return _DDL_NAMES.get(getattr(value, "__name__", "").lower())
-    is_spelt_out = value.lower().startswith(("array<", "map<", "struct<", "decimal(", "varchar("))
-    return value if is_spelt_out else _DDL_NAMES.get(value if value != value.upper() else value.lower())
+    if value.lower().startswith(("array<", "map<", "struct<", "decimal(", "varchar(")):
+        return value
+    is_upper_case = value == value.upper()
+    return _DDL_NAMES.get(value.lower() if is_upper_case else value)

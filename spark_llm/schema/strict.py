@@ -37,6 +37,7 @@ class StrictSchema:
         return {"response_format": {"type": "json_schema", "json_schema": named}}
 
     def as_asked(self, example: str) -> str:
+        """Wraps an example answer in an object, if the schema in the request is wrapped in one."""
         return f'{{"{_ROOT}": {example}}}' if self._is_wrapped else example
 
     def as_declared(self, reply: str) -> str:
@@ -45,12 +46,14 @@ class StrictSchema:
         A reply that is not JSON, or that needs no change, stays as it is.
         """
         try:
-            value = given = json.loads(reply, parse_float=Decimal)
+            given = json.loads(reply, parse_float=Decimal)
         except (ValueError, RecursionError):
             return reply
+        value = given
         if self._is_wrapped and isinstance(value, dict) and list(value) == [_ROOT]:
             value = value[_ROOT]
-        if (value := without_added_nulls(value, self._schema)) == given:
+        value = without_added_nulls(value, self._schema)
+        if value == given:
             return reply
         return json.dumps(value, ensure_ascii=False) if isinstance(value, str) else as_text(value)
 
@@ -58,10 +61,12 @@ class StrictSchema:
 def _can_be_strict(node: Any, levels: int) -> bool:
     if not isinstance(node, dict) or node.get("additionalProperties") or "propertyNames" in node or levels < 0:
         return False
-    inside = [*node.get("properties", {}).values(), *([node["items"]] if "items" in node else [])]
-    return all(_can_be_strict(one, levels - 1) for one in inside) and all(
-        _can_be_strict(one, levels) for one in alternatives(node)
-    )
+    inside = list(node.get("properties", {}).values())
+    if "items" in node:
+        inside.append(node["items"])
+    if not all(_can_be_strict(one, levels - 1) for one in inside):
+        return False
+    return all(_can_be_strict(one, levels) for one in alternatives(node))
 
 
 def _strict(node: Json) -> Json:
@@ -74,7 +79,7 @@ def _strict(node: Json) -> Json:
         strict["enum"] = [strict.pop("const")]
     if "enum" in strict and "type" not in strict:
         kinds = list(dict.fromkeys(TYPE_OF_VALUE[type(value)] for value in strict["enum"]))
-        strict["type"] = kinds if kinds[1:] else kinds[0]
+        strict["type"] = kinds if len(kinds) > 1 else kinds[0]
     return {**with_all_required(strict), "additionalProperties": False} if strict.get("properties") else strict
 
 
@@ -87,11 +92,12 @@ def _with_list_of_types(node: Json) -> Json:
         merged.update(option)
     merged.update((key, value) for key, value in node.items() if key not in ("anyOf", "oneOf"))
     kinds = list(dict.fromkeys(kind for option in options for kind in _types(option)))
-    merged["type"] = kinds if kinds[1:] else kinds[0]
+    merged["type"] = kinds if len(kinds) > 1 else kinds[0]
     merged.pop("const", None)
     merged.pop("enum", None)
-    if all(values := [_values(option) for option in options]):
-        merged["enum"] = list(dict.fromkeys(value for some in values for value in some))
+    values_by_option = [_values(option) for option in options]
+    if all(values_by_option):
+        merged["enum"] = list(dict.fromkeys(value for values in values_by_option for value in values))
     return merged
 
 

@@ -78,13 +78,14 @@ class OutputSchema:
             raise RowError("invalid_output", "A validator returned a value of another type than its field's.") from None
 
     def load_validators(self) -> None:
-        """Raises ConfigError if they cannot run in this process."""
+        """Unpickles the Pydantic model. Raises ConfigError if its validators cannot be loaded in this process."""
         self._model  # noqa: B018
 
     def _validated(self, text: str) -> Any:
         try:
             exact = json.loads(text, parse_float=decimal.Decimal, parse_constant=refuse_constant)
-            exact = lenient_json.coerced(exact, self.validation) if self.is_lax else exact
+            if self.is_lax:
+                exact = lenient_json.coerced(exact, self.validation)
             plain = _with_floats(exact)
         except (ValueError, ArithmeticError, RecursionError) as error:
             raise RowError("invalid_output", f"The answer is not JSON: {error}.") from None
@@ -124,7 +125,7 @@ def _convert(value: Any, shape: Shape) -> Any:
     if kind == "string":
         return storable(value)
     if kind in INTEGER_BITS:
-        limit = 1 << INTEGER_BITS[kind] - 1
+        limit = 1 << (INTEGER_BITS[kind] - 1)
         if not -limit <= value < limit or value != int(value):
             raise ValueError(f"a number is not a {INTEGER_BITS[kind]}-bit integer")
         return int(value)
@@ -137,7 +138,8 @@ def _convert(value: Any, shape: Shape) -> Any:
             raise ValueError(f"a number is too large for decimal({precision},{scale})")
         return number
     if kind in ("float", "double"):
-        if not math.isfinite(value := float(value)) or (kind == "float" and abs(value) > _FLOAT_MAX):
+        value = float(value)
+        if not math.isfinite(value) or (kind == "float" and abs(value) > _FLOAT_MAX):
             raise ValueError(f"a number is too large for {kind}")
         return value
     return _moment(value, kind)
@@ -208,7 +210,8 @@ def _validated_by_model(model: Any, text: str) -> Any:
 def _as_json(value: Any) -> Any:
     """Converts a model's value into the terms of JSON. Pydantic's own dump would not always fit the column's type."""
     kind = type(value)
-    if (fields := getattr(kind, "model_fields", None) or getattr(kind, "__fields__", None)) is not None:
+    fields = getattr(kind, "model_fields", None) or getattr(kind, "__fields__", None)
+    if fields is not None:
         if "__root__" in fields or getattr(kind, "__pydantic_root_model__", False):
             return _as_json(getattr(value, next(iter(fields))))
         return {_name_in_schema(name, field): _as_json(getattr(value, name)) for name, field in fields.items()}

@@ -22,7 +22,8 @@ class SchemaValidator:
 
     def problem_of(self, value: Any) -> str | None:
         """Returns the first rule that the value breaks, as in `at $.total (type: "number")`, or None."""
-        if (problem := next(self._validator.iter_errors(value), None)) is None:
+        problem = next(self._validator.iter_errors(value), None)
+        if problem is None:
             return None
         # jsonschema's own message would quote the value, and its path the keys of a map.
         steps = itertools.pairwise(problem.absolute_schema_path)
@@ -75,7 +76,8 @@ def is_self_contained(schema: Any) -> bool:
 def _points_into(schema: Any, reference: str) -> bool:
     start, *steps = unquote(reference).split("/")
     try:
-        for step in (step.replace("~1", "/").replace("~0", "~") for step in steps):
+        for escaped in steps:
+            step = escaped.replace("~1", "/").replace("~0", "~")
             schema = schema[int(step) if isinstance(schema, list) else step]
     except (LookupError, TypeError, ValueError):
         return False

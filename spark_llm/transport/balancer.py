@@ -30,9 +30,11 @@ class _Member:
         self.check: asyncio.Future[bool] | None = None
 
     def load(self, now: float) -> tuple[bool, bool, int]:
+        """Returns a sort key that is lowest for the server that should get the next request."""
         # A server that fails quickly looks idle, so it gets one request at a time until one succeeds.
         in_cooldown = self.failing and (now < self.cooldown_ends or self.in_flight > 0)
-        return in_cooldown, in_cooldown and self.cooldown_ends > now + _COOLDOWN, self.in_flight
+        in_long_cooldown = in_cooldown and self.cooldown_ends > now + _COOLDOWN
+        return in_cooldown, in_long_cooldown, self.in_flight
 
 
 class Balancer:
@@ -58,12 +60,13 @@ class Balancer:
                 attempt = await self._post_to(member, request)
             finally:
                 member.in_flight -= 1
-            self._was_reached |= attempt.status != Failure.NOT_SENT
+            if attempt.status != Failure.NOT_SENT:
+                self._was_reached = True
             member.failing = attempt.status not in (200, 400, 413, 422)
             if member.failing:
-                member.cooldown_ends = (
-                    time.monotonic() + _COOLDOWN + (attempt.status == Failure.NOT_SENT) * 5 * _COOLDOWN
-                )
+                member.cooldown_ends = time.monotonic() + _COOLDOWN
+                if attempt.status == Failure.NOT_SENT:
+                    member.cooldown_ends += 5 * _COOLDOWN
             if attempt.status not in _TRY_NEXT_URL:
                 break
         return attempt

@@ -57,4 +57,5 @@ class ReplyCache:
         self._replies[key] = reply
         self._bytes += len(reply.body) + _ENTRY_OVERHEAD
         while self._bytes > self._max_bytes:
-            self._bytes -= len(self._replies.popitem(last=False)[1].body) + _ENTRY_OVERHEAD
+            _, oldest = self._replies.popitem(last=False)
+            self._bytes -= len(oldest.body) + _ENTRY_OVERHEAD

@@ -56,7 +56,8 @@ class RequestClocks:
         task = asyncio.current_task()
         assert task
         now = time.monotonic()
-        self._running[clock := Clock(self, timeout, task, now, now)] = None
+        clock = Clock(self, timeout, task, sent_at=now, started_at=now)
+        self._running[clock] = None
         self._check_later()
         return clock
 
@@ -73,12 +74,15 @@ class RequestClocks:
             asyncio.get_running_loop().call_later(_CHECK_SECONDS, self._check)
 
     def _check(self) -> None:
-        now, begun = time.monotonic(), len(self._running) * (1 - self.waiting_share)
+        """Restarts the clocks of requests that may still be queued, and cancels requests that have run out of time."""
+        now = time.monotonic()
+        begun = len(self._running) * (1 - self.waiting_share)
         for position, clock in enumerate(self._running):
             if clock.sent_at > self._oldest_answered - _SECONDS_OF_DISORDER or position >= begun:
                 clock.started_at = now
             elif now - clock.started_at > clock.timeout and not clock.has_run_out:
                 clock.has_run_out = True
                 clock.task.cancel()
-        self._oldest_answered, self._is_check_due = math.inf, False
+        self._oldest_answered = math.inf
+        self._is_check_due = False
         self._check_later()

@@ -58,22 +58,26 @@ class Connection:
     async def post(self, request: Request) -> Attempt:
         if not isinstance(self.address, AddressWithKeySource):
             return await self._post(request, None)
-        source, renewals = self.address.source, 0
+        source = self.address.source
+        renewals = 0
         key = source.fresh or await asyncio.to_thread(source.get)
         while True:
-            sent_at, attempt = time.monotonic(), await self._post(request, self.address.headers_with(key))
+            sent_at = time.monotonic()
+            attempt = await self._post(request, self.address.headers_with(key))
             if attempt.status != 200 and key:  # the source may have forgotten it by now
                 attempt = attempt._replace(body=without_key(attempt.body, key))
             if attempt.status not in (401, 403):
                 return attempt
-            refused, key = key, await asyncio.to_thread(source.get, sent_at)
-            if key == refused or (renewals := renewals + 1) > _MOST_RENEWALS:
+            refused_key = key
+            key = await asyncio.to_thread(source.get, sent_at)
+            renewals += 1
+            if key == refused_key or renewals > _MOST_RENEWALS:
                 return attempt
 
     async def _post(self, request: Request, headers: dict[str, str] | None) -> Attempt:
-        url = self._urls.get(request.path) or self._urls.setdefault(
-            request.path, URL(self.address.url_for(request.path))
-        )
+        if request.path not in self._urls:
+            self._urls[request.path] = URL(self.address.url_for(request.path))
+        url = self._urls[request.path]
         try:
             with self.clocks.start(request.timeout) as clock:
                 async with self._session.post(

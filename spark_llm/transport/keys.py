@@ -7,7 +7,6 @@ import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import reduce
 from typing import Any
 
 from spark_llm.errors import ConfigError
@@ -38,7 +37,10 @@ class KeySource:
 
     @property
     def fresh(self) -> str | None:
-        return self.recent[-1] if self.recent and time.monotonic() - self._fetched_at < _FRESH_SECONDS else None
+        """The latest key, or None if it is time to fetch one."""
+        if self.recent and time.monotonic() - self._fetched_at < _FRESH_SECONDS:
+            return self.recent[-1]
+        return None
 
     def get(self, refused_at: float | None = None) -> str:
         """Returns a key, and may block to get one.
@@ -46,7 +48,8 @@ class KeySource:
         `refused_at` is when a refused request was sent: a key from before then is not reused.
         """
         with self._lock:
-            if (key := self.fresh) is not None and self._fetched_at > (refused_at or 0):
+            key = self.fresh
+            if key is not None and self._fetched_at > (refused_at or 0):
                 return key
             try:
                 given = self._fetch()
@@ -58,7 +61,8 @@ class KeySource:
                         "every executor, so it can use neither Spark nor dbutils, and needs its credentials there."
                     ) from None
                 given = self.recent[-1]  # it may still be good
-            if (key := checked_key(given)) not in list(self.recent)[-1:]:
+            key = checked_key(given)
+            if not self.recent or key != self.recent[-1]:
                 self.recent.append(key)
             self._fetched_at = time.monotonic()
             return key
@@ -72,4 +76,7 @@ class AddressWithKeySource(Address):
         return self.source.get()
 
     def without_key(self, body: bytes) -> bytes:
-        return reduce(without_key, filter(None, tuple(self.source.recent)), body)
+        for key in tuple(self.source.recent):  # a copy, since another thread may add a key
+            if key:
+                body = without_key(body, key)
+        return body

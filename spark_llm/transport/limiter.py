@@ -38,7 +38,8 @@ class Limiter:
     def __init__(self, ceiling: int) -> None:
         self.in_flight = 0
         self._ceiling = ceiling
-        self._limit = self._fitting = math.inf
+        self._limit = math.inf
+        self._fitting = math.inf
         self._bytes = 0
         self._caps: list[int] = []
         self._waiting: deque[tuple[asyncio.Future[None], int, int | None]] = deque()
@@ -58,7 +59,10 @@ class Limiter:
             self._take(size, cap)
             return
         turn = asyncio.get_running_loop().create_future()
-        (self._waiting.appendleft if first else self._waiting.append)((turn, size, cap))
+        if first:
+            self._waiting.appendleft((turn, size, cap))
+        else:
+            self._waiting.append((turn, size, cap))
         self._admit()
         try:
             await turn

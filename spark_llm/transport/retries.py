@@ -27,7 +27,7 @@ _CAP_AFTER_CRASHES = {2: 16, 3: 1}
 POISON_CRASHES = 4
 _OVERLOADED = (429, 503, Failure.OUT_OF_FILES)
 # A limit on tokens lets a trivial request through, so that test cannot pin a 429 on the row.
-_NEVER_THE_ROWS = (Failure.NOT_SENT, Failure.OUT_OF_FILES, 429)
+_NEVER_THE_ROWS_FAULT = (Failure.NOT_SENT, Failure.OUT_OF_FILES, 429)
 _RATE_LIMIT_PATIENCE = 5
 
 
@@ -150,7 +150,7 @@ class Dispatcher:
             self.note_poison(request)
             self.poison_rows += 1
             return _POISON_REPLY
-        if status in _NEVER_THE_ROWS:
+        if status in _NEVER_THE_ROWS_FAULT:
             self._note_outage(history.last)
             return None
         history.failures += 1
@@ -160,7 +160,7 @@ class Dispatcher:
         if await self._server_works():
             if reply := await self._retry(request, history):
                 return reply
-            if history.last.status not in (Failure.CRASHED, *_NEVER_THE_ROWS) and await self._server_works():
+            if history.last.status not in (Failure.CRASHED, *_NEVER_THE_ROWS_FAULT) and await self._server_works():
                 return Reply(history.last.status, history.last.body)
             if history.last.status == Failure.CRASHED:
                 return await self._verdict(request, history)
@@ -198,7 +198,9 @@ _POISON_REPLY = Reply(Failure.POISON_ROW, b"The server crashed or hung each time
 
 def _is_final(attempt: Attempt) -> bool:
     status = attempt.status
-    return status == Failure.UNREADABLE or (
+    if status == Failure.UNREADABLE:
+        return True
+    return (
         isinstance(status, int)
         and status < 500
         and status not in (408, 429)

@@ -18,10 +18,16 @@ _WIDER = {frozenset(("integer", "long")): "long", frozenset(("integer", "double"
 
 
 def kind_of(value: Any) -> Kind:
-    if value is None or isinstance(value, str | bool):
-        return None if value is None else "text" if isinstance(value, str) else "boolean"
+    if value is None:
+        return None
+    if isinstance(value, str):
+        return "text"
+    if isinstance(value, bool):
+        return "boolean"
     if isinstance(value, int):
-        return "integer" if abs(value) <= 2**53 else "long" if -(2**63) <= value < 2**63 else "text"
+        if abs(value) <= 2**53:
+            return "integer"
+        return "long" if -(2**63) <= value < 2**63 else "text"
     if isinstance(value, Decimal):
         return "double" if Decimal(repr(float(value))) == value else "text"
     if isinstance(value, dict):
@@ -34,8 +40,10 @@ def kind_of(value: Any) -> Kind:
 
 def merged(known: Kind, new: Kind) -> Kind:
     """Returns the kind that holds the values of both. It may change `known` in place."""
-    if known is None or new is None or known == new:
-        return new if known is None else known
+    if known is None:
+        return new
+    if new is None or known == new:
+        return known
     if isinstance(known, dict) and isinstance(new, dict):
         known.update({key: merged(known.get(key), kind) for key, kind in new.items()})
         return known

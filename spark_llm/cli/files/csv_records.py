@@ -49,14 +49,21 @@ class CsvLayout:
 
     @property
     def columns(self) -> list[str]:
-        """Each use of a name that repeats gets a number, so that no flag can mean one of them by chance."""
+        """The names of the columns.
+
+        Each use of a name that repeats gets a number, so that no flag can mean one of them by chance.
+        """
         # A spreadsheet leaves empty columns without a name; pandas leaves its index without one.
         names = [cell.strip() or f"column_{index + 1}" for index, cell in enumerate(self.header)]
-        uses, columns = Counter(map(str.lower, names)), []
+        uses = Counter(map(str.lower, names))
         taken = set(uses)
+        columns = []
         for name in names:
             if uses[name.lower()] > 1:
-                name = next(one for number in itertools.count(1) if (one := f"{name}_{number}").lower() not in taken)
+                number = 1
+                while f"{name}_{number}".lower() in taken:
+                    number += 1
+                name = f"{name}_{number}"
                 taken.add(name.lower())
             columns.append(name)
         return columns
@@ -76,7 +83,8 @@ class CsvLayout:
             )
 
     def records(self, file: TextIO, name: str) -> Iterator[Record]:
-        header, columns = [cell.strip() for cell in self.header], self.columns
+        header = [cell.strip() for cell in self.header]
+        columns = self.columns
         last_named = max(index for index, column in enumerate(header) if column)
         for line, cells in self.rows(file, name):
             if line == self.header_line:
@@ -96,7 +104,8 @@ class CsvLayout:
     def rows(self, file: TextIO, name: str, *, strict: bool = True) -> Iterator[tuple[int, list[str]]]:
         """Yields the rows that are not empty, from the header on, each with the number of its line."""
         csv.field_size_limit(limits.LINE_CHARACTERS)
-        line = first = max(1, self.header_line)
+        first = max(1, self.header_line)
+        line = first
         # "a, b, c" in the header shows that the space belongs to the delimiter.
         head, *others = self.header or ("",)
         is_padded = bool(others) and head == head.strip() and all(cell[:1] == " " for cell in others)
@@ -141,7 +150,8 @@ def _with_doubled_quotes(lines: Iterator[str]) -> Iterator[str]:
 
     Raises csv.Error for what Spark would not have written.
     """
-    is_inside, closed_at = False, -1
+    is_inside = False
+    closed_at = -1
 
     def rewritten(sign: re.Match[str]) -> str:
         nonlocal is_inside, closed_at
@@ -173,32 +183,36 @@ def layouts(
     """Returns the ways in which a file that begins so could be meant, the likeliest first."""
     if delimiter is not None and len(delimiter) != 1:
         raise ConfigError("--delimiter takes one character, or the word tab.")
-    tops = {
-        one: list(itertools.islice(CsvLayout(one).rows(io.StringIO(head, newline=""), name, strict=False), _TITLE_ROWS))
-        for one in delimiter or _DELIMITERS
-    }
+    tops = {one: _top_rows(head, name, one) for one in delimiter or _DELIMITERS}
     if not any(tops.values()):
         return []
-    if any(len(rows[0][1]) > limits.FILE_COLUMNS for rows in tops.values() if rows and not names):
-        raise too_many_columns(name)
+    first_row_widths = {one: len(rows[0][1]) for one, rows in tops.items() if rows}
     if names:
-        found = [
-            CsvLayout(one, tuple(names))
-            for one in sorted(tops, key=lambda one: len(tops[one][0][1]) != len(names) if tops[one] else True)
-        ]
+        # The delimiters that give one value for each name come first.
+        delimiters = sorted(tops, key=lambda one: first_row_widths.get(one) != len(names))
+        found = [CsvLayout(one, tuple(names)) for one in delimiters]
     else:
+        if max(first_row_widths.values()) > limits.FILE_COLUMNS:
+            raise too_many_columns(name)
         found = _with_header(tops, name, wanted)
     if len(found[0].header) > limits.FILE_COLUMNS:
         raise too_many_columns(name)
     ways = [Quotes.DOUBLED, Quotes.AFTER_BACKSLASH]
     if is_written_by_spark(name):
         ways.reverse()
-    return [
-        replace(layout, quotes=quotes)
-        for layout in found
-        for quotes in (*ways, Quotes.PLAIN)
-        if quotes is not Quotes.PLAIN or layout.delimiter == "\t"
-    ]
+    candidates = []
+    for layout in found:
+        for quotes in ways:
+            candidates.append(replace(layout, quotes=quotes))
+        if layout.delimiter == "\t":
+            candidates.append(replace(layout, quotes=Quotes.PLAIN))
+    return candidates
+
+
+def _top_rows(head: str, name: str, delimiter: str) -> Rows:
+    """Returns the first rows of a file that begins with `head`, as this delimiter splits them."""
+    rows = CsvLayout(delimiter).rows(io.StringIO(head, newline=""), name, strict=False)
+    return list(itertools.islice(rows, _TITLE_ROWS))
 
 
 def _with_header(tops: dict[str, Rows], name: str, wanted: Sequence[str]) -> list[CsvLayout]:
@@ -208,13 +222,12 @@ def _with_header(tops: dict[str, Rows], name: str, wanted: Sequence[str]) -> lis
     """
     keys = set(map(loosely, wanted))
     if not keys:
-        tops = _from_their_header(tops, name)
-    headers = [
-        CsvLayout(delimiter, tuple(cells), line)
-        for delimiter, rows in tops.items()
-        for at, (line, cells) in enumerate(rows)
-        if keys <= set(map(loosely, cells)) and not _is_inside_a_table(rows, at)
-    ]
+        tops = _without_rows_above_header(tops, name)
+    headers = []
+    for delimiter, rows in tops.items():
+        for at, (line, cells) in enumerate(rows):
+            if keys <= set(map(loosely, cells)) and not _is_inside_a_table(rows, at):
+                headers.append(CsvLayout(delimiter, tuple(cells), line))
     if not headers:
         cells = max((rows[0][1] for rows in tops.values() if rows), key=len)
         absent = next(one for one in wanted if loosely(one) not in map(loosely, cells))
@@ -223,14 +236,14 @@ def _with_header(tops: dict[str, Rows], name: str, wanted: Sequence[str]) -> lis
             "If it has no header, pass --names."
         )
     best = min(headers, key=lambda header: (header.header_line, -len(header.header)))
-    if _filled(best.header) == 1:  # a title that is just a column's name loses to a wider row just below
+    if _count_filled(best.header) == 1:  # a title that is just a column's name loses to a wider row just below
         below = next((line for line, _ in tops[best.delimiter] if line > best.header_line), 0)
-        best = next((one for one in headers if one.header_line == below and _filled(one.header) > 1), best)
+        best = next((one for one in headers if one.header_line == below and _count_filled(one.header) > 1), best)
     # One column parses under any delimiter.
     return [one for one in headers if (one.header_line, one.header) == (best.header_line, best.header)]
 
 
-def _from_their_header(tops: dict[str, Rows], name: str) -> dict[str, Rows]:
+def _without_rows_above_header(tops: dict[str, Rows], name: str) -> dict[str, Rows]:
     """Leaves out the comments and titles at the top, where no column's name shows which row is the header."""
     tables = {}
     for delimiter, rows in tops.items():
@@ -238,14 +251,19 @@ def _from_their_header(tops: dict[str, Rows], name: str) -> dict[str, Rows]:
             continue
         comments = sum(1 for _ in itertools.takewhile(lambda row: _COMMENT.match(row[1][0]), rows[:-1]))
         ((width, _),) = Counter(len(cells) for _, cells in reversed(rows[comments:])).most_common(1)
-        is_title = [_filled(cells) == 1 < width for _, cells in rows[comments:-1]]
-        tables[delimiter] = width, comments, comments + [*is_title, False].index(False)
+        start = comments
+        # A title is a row with one value above a wider table. The last row is never taken for one.
+        while width > 1 and start < len(rows) - 1 and _count_filled(rows[start][1]) == 1:
+            start += 1
+        tables[delimiter] = width, comments, start
     widest = max(width for width, _, _ in tables.values())
     found = {}
     for delimiter, (width, comments, start) in tables.items():
         if width == widest:
             line, cells = tops[delimiter][max(0, comments - 1)]
-            if start == comments > 0 and len(cells) == _filled(cells) == width > 1:
+            table_follows_comment = comments > 0 and start == comments
+            looks_like_header = width > 1 and len(cells) == width and _count_filled(cells) == width
+            if table_follows_comment and looks_like_header:
                 raise ConfigError(
                     f"Line {line} of {name} may be a comment or the header. Remove the comment, or the header's #."
                 )
@@ -259,9 +277,12 @@ def _is_inside_a_table(rows: Rows, at: int) -> bool:
     A title is narrower than the header, or set off from it. Else this row only holds the word.
     """
     line, cells = rows[at]
-    follows_its_like = at > 0 and rows[at - 1][0] == line - 1 and _filled(rows[at - 1][1]) >= _filled(cells)
-    return follows_its_like and (_filled(cells) > 1 or at == len(rows) - 1)
+    if at == 0:
+        return False
+    line_above, cells_above = rows[at - 1]
+    continues_rows_above = line_above == line - 1 and _count_filled(cells_above) >= _count_filled(cells)
+    return continues_rows_above and (_count_filled(cells) > 1 or at == len(rows) - 1)
 
 
-def _filled(cells: Sequence[str]) -> int:
+def _count_filled(cells: Sequence[str]) -> int:
     return sum(map(bool, cells))

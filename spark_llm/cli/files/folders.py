@@ -52,8 +52,9 @@ def read_folder(spark: SparkSession, place: Place, rules: Rules) -> Iterator[Dat
         with session_settings.tuned(spark, _ONE_FILE_A_TASK):
             surveys = lines.mapInArrow(partial(_surveys, rules), "path string, found binary").collect()
             found = {row.path: pickle.loads(row.found) for row in sorted(surveys)}
-            for problem in (one for one in found.values() if isinstance(one, str)):
-                raise ConfigError(problem)
+            problems = [one for one in found.values() if isinstance(one, str)]
+            if problems:
+                raise ConfigError(problems[0])
             kinds = reduce(column_kinds.merged, found.values(), dict[str, Kind]())
             check_columns(kinds, place.name)
             kinds = {name: kind for name, kind in kinds.items() if name not in partitions.names}
@@ -103,14 +104,17 @@ def _files(batches: Iterable[pa.RecordBatch], rules: Rules) -> Iterator[tuple[Te
 
 
 def _by_file(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    """Cuts the batches into pieces that each hold lines of only one file."""
     for batch in batches:
         start = 0
         for _, same in itertools.groupby(batch["file_path"].to_pylist()):
-            yield batch.slice(start, count := len(list(same)))
+            count = len(list(same))
+            yield batch.slice(start, count)
             start += count
 
 
 def _bytes(pieces: Iterable[pa.RecordBatch], file_size: int) -> Iterator[bytes]:
+    """Yields a file's bytes, with the line breaks that Spark took out."""
     size = 0
     for number, piece in enumerate(pieces):
         chunk = (b"\n" if number else b"") + b"\n".join(piece["value"].to_pylist())
@@ -124,7 +128,9 @@ class _Spooled(io.RawIOBase):
     """Lets a stream be read several times, and fetches no more of it than is read."""
 
     def __init__(self, spool: Any, chunks: Iterator[bytes]) -> None:
-        self._spool, self._chunks, self._at = spool, chunks, 0
+        self._spool = spool
+        self._chunks = chunks
+        self._at = 0
 
     @classmethod
     def opened(cls, spool: Any, chunks: Iterator[bytes]) -> io.BufferedReader:
@@ -140,7 +146,10 @@ class _Spooled(io.RawIOBase):
         return self._at
 
     def readinto(self, buffer: Any) -> int:
-        while self._spool.seek(0, io.SEEK_END) <= self._at and (chunk := next(self._chunks, None)) is not None:
+        while self._spool.seek(0, io.SEEK_END) <= self._at:
+            chunk = next(self._chunks, None)
+            if chunk is None:
+                break
             self._spool.write(chunk)
         self._spool.seek(self._at)
         count: int = self._spool.readinto(buffer)

@@ -19,14 +19,15 @@ _LONGEST_LISTS_OF_A_ROW = 10
 _SPACE = re.compile(r"\s*")
 
 
-def _without_twins(pairs: list[tuple[str, Any]]) -> Record:
-    if len(record := dict(pairs)) < len(pairs):
+def _refuse_duplicate_keys(pairs: list[tuple[str, Any]]) -> Record:
+    record = dict(pairs)
+    if len(record) < len(pairs):
         raise ValueError("an object has the same key twice")
     return record
 
 
 _decode = json.JSONDecoder(
-    parse_float=Decimal, parse_constant=lambda _: None, object_pairs_hook=_without_twins
+    parse_float=Decimal, parse_constant=lambda _: None, object_pairs_hook=_refuse_duplicate_keys
 ).raw_decode
 
 
@@ -45,7 +46,8 @@ def _table_layout(only: Record, wanted: Sequence[str], name: str) -> str | None:
             return None
         if len(values) > 1 and len(values[0]) <= _LONGEST_LISTS_OF_A_ROW:  # such as tags and their scores
             return None
-        by_column, is_numbered = "as a list for each column", False
+        by_column = "as a list for each column"
+        is_numbered = False
     else:
         return None
     # One row looks the same, but is likelier in a file of lines, or where the template reads into its objects.
@@ -58,6 +60,19 @@ def is_written_by_spark(name: str) -> bool:
     return bool(re.search(r"(^|/)part-\d{5,}[-.][^/]*$", name))
 
 
+def _is_too_deep(record: Record) -> bool:
+    level: list[Any] = [record]
+    for _ in range(limits.FILE_DEPTH):
+        below: list[Any] = []
+        for container in level:
+            items = container.values() if isinstance(container, dict) else container
+            below += [item for item in items if isinstance(item, dict | list)]
+        if not below:
+            return False
+        level = below
+    return True
+
+
 class JsonRecords:
     def __init__(self, file: TextIO, name: str, wanted: Sequence[str] = ()) -> None:
         """Reads from an open file. `wanted` are the template's fields."""
@@ -65,20 +80,21 @@ class JsonRecords:
         self._file = file
         self._name = name
         self._text = ""
-        self._at = self._lines_before = 0
+        self._at = 0
+        self._lines_before = 0
 
     def __iter__(self) -> Iterator[Record]:
         is_first = True
-        while self._next_sign():
-            if not self._takes("["):
+        while self._peek():
+            if not self._consume("["):
                 record = self._record()
-                if is_first and not self._next_sign():
+                if is_first and not self._peek():
                     self._refuse_whole_table(record)
                 yield record
-            elif not self._takes("]"):
+            elif not self._consume("]"):
                 yield self._record()
-                while not self._takes("]"):
-                    if not self._takes(","):
+                while not self._consume("]"):
+                    if not self._consume(","):
                         raise self._error("the array needs a comma or its closing bracket")
                     yield self._record()
             is_first = False
@@ -91,7 +107,7 @@ class JsonRecords:
             )
 
     def _record(self) -> Record:
-        if self._next_sign() != "{":
+        if self._peek() != "{":
             raise self._error('each row must be an object, such as {"text": "..."}')
         while True:
             try:
@@ -106,24 +122,15 @@ class JsonRecords:
             except ValueError as error:
                 raise self._error(str(error)) from None
             except RecursionError:
-                record, end = None, self._at
+                record = None
+                end = self._at
                 break
-        level: list[Any] = [record]
-        for _ in range(limits.FILE_DEPTH):
-            level = [
-                item
-                for one in level
-                for item in (one.values() if isinstance(one, dict) else one or ())
-                if isinstance(item, dict | list)
-            ]
-            if not level:
-                break
-        if record is None or level:
+        if record is None or _is_too_deep(record):
             raise self._error(f"a row is nested more than {limits.FILE_DEPTH} levels deep")
         self._at = end
         return dict(record)
 
-    def _next_sign(self) -> str:
+    def _peek(self) -> str:
         """Returns the next character that is not white space, or "" at the end of the file."""
         while True:
             space = _SPACE.match(self._text, self._at)
@@ -131,15 +138,18 @@ class JsonRecords:
             if self._at < len(self._text) or not self._read_more():
                 return self._text[self._at : self._at + 1]
 
-    def _takes(self, sign: str) -> bool:
-        is_next = self._next_sign() == sign
-        self._at += is_next
-        return is_next
+    def _consume(self, sign: str) -> bool:
+        """Moves past `sign` if it comes next, and returns whether it did."""
+        if self._peek() != sign:
+            return False
+        self._at += 1
+        return True
 
     def _read_more(self) -> bool:
         if more := self._file.read(max(_CHUNK, len(self._text) - self._at)):
             self._lines_before += self._text.count("\n", 0, self._at)
-            self._text, self._at = self._text[self._at :] + more, 0
+            self._text = self._text[self._at :] + more
+            self._at = 0
         return bool(more)
 
     def _error(self, reason: str, position: int | None = None) -> ConfigError:

@@ -45,7 +45,8 @@ def _refuse_overlap(place: Place, output: str, source: str, overwrite: bool) -> 
     for one in (source, *glob.glob(local)):
         if _is_within(one, output):
             raise ConfigError(f"The output {place.name} would replace the input. Choose another.")
-    pattern, path = resolved(source).split("/"), resolved(output).split("/")
+    pattern = resolved(source).split("/")
+    path = resolved(output).split("/")
     is_read = len(path) >= len(pattern) and all(map(fnmatchcase, path, pattern))
     if is_read and overwrite and (os.path.exists(output) or not place.is_local):
         raise ConfigError(f"The output {place.name} would replace a part of the input. Choose another.")
@@ -96,7 +97,8 @@ def _check_that_it_lasts(spark: SparkSession, place: Place) -> None:
 
     Spark reports success even where each node has written to a disk of its own.
     """
-    cluster, trial = read_settings(spark), f"{place.for_spark.rstrip('/')}-trial-{secrets.token_hex(4)}"
+    cluster = read_settings(spark)
+    trial = f"{place.for_spark.rstrip('/')}-trial-{secrets.token_hex(4)}"
     if place.suffix not in FORMATS:
         try:
             spark.range(0).write.format(place.format).save(trial)

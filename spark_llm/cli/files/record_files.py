@@ -43,14 +43,17 @@ class Rules:
     encoding_flag: str = "--encoding"
 
     def schema(self, kinds: dict[str, Kind]) -> pa.Schema:
-        own = [(AS_TYPED, pa.string())] if self.format == "json" else []
-        return pa.schema([*((name, column_kinds.arrow_type(kind)) for name, kind in kinds.items()), *own])
+        fields = [(name, column_kinds.arrow_type(kind)) for name, kind in kinds.items()]
+        if self.format == "json":
+            fields.append((AS_TYPED, pa.string()))
+        return pa.schema(fields)
 
 
 class RecordFile:
     def __init__(self, file: TextFile, rules: Rules) -> None:
         """Reads the whole file, so that a fault in it shows now. One without rows has no `kinds`."""
-        self._file, self._rules = file, rules
+        self._file = file
+        self._rules = rules
         self._read: Callable[[TextIO, str], Iterable[Record]] = _lines
         if rules.format == "csv":
             self.kinds = self._csv_kinds()
@@ -82,12 +85,15 @@ class RecordFile:
             yield pa.table(columns, self._rules.schema(kinds))
 
     def _csv_kinds(self) -> dict[str, Kind]:
-        rules, name = self._rules, self._file.name
+        """Settles on the first layout under which the whole file can be read, and returns its columns' kinds."""
+        rules = self._rules
+        name = self._file.name
         with self._file.opened() as file:
             layouts = csv_records.layouts(file.read(1 << 20), name, rules.wanted, rules.delimiter, rules.names)
         failures = {}
         for layout in layouts:
-            self._read, used = layout.records, set[str]()
+            self._read = layout.records
+            used: set[str] = set()
             try:
                 for record in self.records():
                     used.update(record)
@@ -130,12 +136,14 @@ def _objects_as_lines(file: TextIO, name: str) -> Iterator[Record]:
 
 
 def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
-    batch, size = [], 0
+    batch = []
+    size = 0
     for record in records:
         batch.append(record)
         size += sum([100 + len(value if isinstance(value, str) else str(value)) for value in record.values()])
         if size > _BATCH_CHARACTERS:
             yield batch
-            batch, size = [], 0
+            batch = []
+            size = 0
     if batch:
         yield batch

@@ -28,7 +28,7 @@ class TextFile:
     open_bytes: Callable[[], BinaryIO]
     encoding: str | None = None
     flag: str | None = "--encoding"
-    """The one that names its encoding, if any does."""
+    """The command-line flag that names this file's encoding, or None if there is no such flag."""
 
     @classmethod
     def at(cls, path: str | Path, encoding: str | None = None) -> TextFile:
@@ -42,7 +42,8 @@ class TextFile:
             with io.TextIOWrapper(self.open_bytes(), encoding, newline="") as file:
                 has_mark = file.read(1) == "\ufeff"
             with io.TextIOWrapper(self.open_bytes(), encoding, newline="") as file:
-                file.read(has_mark)
+                if has_mark:
+                    file.read(1)
                 yield file
         except UnicodeError:
             what = self.encoding or encoding.upper().removesuffix("-SIG")
@@ -90,7 +91,9 @@ class TextFile:
             return True
         try:
             with io.TextIOWrapper(self.open_bytes(), "utf-8") as file:
-                return False in {text.isascii() for text in iter(partial(file.read, 1 << 20), "")}
+                # All of it is read, since a later part may not be UTF-8.
+                are_ascii = [text.isascii() for text in iter(partial(file.read, 1 << 20), "")]
+                return not all(are_ascii)
         except UnicodeError:
             return False
 

@@ -92,7 +92,8 @@ class Output:
 
         def as_cells(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
             for batch in batches:
-                records = [*map(_record, zip(*(column.to_pylist() for column in batch.columns[1:]), strict=True))]
+                json_columns = [column.to_pylist() for column in batch.columns[1:]]
+                records = [_record(objects) for objects in zip(*json_columns, strict=True)]
                 cells = [pa.array([cell(name, one.get(name)) for one in records], pa.string()) for name in columns]
                 yield pa.record_batch([*cells, batch[0]], [*(f"c{at}" for at in range(len(columns))), POSITION])
 
@@ -101,7 +102,8 @@ class Output:
         return self._as_json(done, POSITION).mapInArrow(as_cells, schema).toDF(*header, POSITION)
 
     def _write_with_spark(self, done: DataFrame, format: str | None = None) -> None:
-        place, writer = self.place, done.write.mode("overwrite" if self.overwrite else "error")
+        place = self.place
+        writer = done.write.mode("overwrite" if self.overwrite else "error")
         if place.format == "table":
             writer.saveAsTable(place.name)
             return
@@ -120,9 +122,13 @@ class Output:
     def _replacing(self) -> Iterator[Path]:
         """Gives a file or a folder to write, which then takes the output's place, with its mode and its owner."""
         path = Path(os.path.realpath(self.place.name))
-        draft, old = (path.with_name(f".{path.name}.{secrets.token_hex(4)}") for _ in range(2))
+        draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+        old = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
         try:
-            draft.touch() if self.place.is_file else draft.mkdir()
+            if self.place.is_file:
+                draft.touch()
+            else:
+                draft.mkdir()
             if path.exists():
                 with suppress(OSError):  # only root may give a file away
                     os.chown(draft, -1, path.stat().st_gid)
@@ -138,8 +144,11 @@ class Output:
                 path.rename(old)
             draft.replace(path)
         finally:
-            for left in (draft, old):
-                shutil.rmtree(left) if left.is_dir() else left.unlink(missing_ok=True)
+            for leftover in (draft, old):
+                if leftover.is_dir():
+                    shutil.rmtree(leftover)
+                else:
+                    leftover.unlink(missing_ok=True)
 
 
 def _in_order(done: DataFrame) -> DataFrame:
@@ -149,6 +158,7 @@ def _in_order(done: DataFrame) -> DataFrame:
 
 
 def _record(objects: Iterable[str]) -> Record:
+    """Parses a row's JSON objects, and joins them into one record."""
     return {name: value for text in objects for name, value in json.loads(text, parse_float=Decimal).items()}
 
 
@@ -164,7 +174,8 @@ def _write_parquet(ordered: DataFrame, path: Path) -> None:
 
     rows = ordered.mapInArrow(packed, "batch binary").toLocalIterator()
     tables = (pa.ipc.open_stream(bytes(row.batch)).read_all() for row in rows)
-    if (first := next(tables, None)) is None:
+    first = next(tables, None)
+    if first is None:
         first = to_arrow_schema(ordered.schema).empty_table()
     with pyarrow.parquet.ParquetWriter(path, first.schema) as writer:
         writer.write_table(first)

@@ -58,9 +58,10 @@ def read_line(text: str | bytes, *, was_inferred: bool = False) -> Line:
         if body.get("stream") or (url == RESPONSES and body.get("background")):
             return Line(name, problem="A batch cannot stream, or answer later. Leave stream and background out.")
         messages = body.get("messages")
-        for message in messages if was_inferred and isinstance(messages, list) else ():
-            if isinstance(message, dict) and "content" in message:
-                message["content"] = restored_parts(message["content"])
+        if was_inferred and isinstance(messages, list):
+            for message in messages:
+                if isinstance(message, dict) and "content" in message:
+                    message["content"] = restored_parts(message["content"])
         is_repeatable = url in _NEVER_SAMPLED or body.get("temperature") == 0 or body.get("seed") is not None
         return Line(name, url, _as_json(body), None, is_repeatable, _as_json(_sorted(body)))
     except (ValueError, RecursionError, msgspec.MsgspecError) as error:

@@ -101,7 +101,10 @@ class _RequestAnswerer(Answerer):
             body = {"model": self.info.model, **msgspec.json.decode(text)}
             if body["model"] in (None, self._stands_in_for):
                 body["model"] = self.info.model
-            given = [body.get(name) for name in ("messages", "input", "prompt") + _TEXTS * (url != CHAT)]
+            media_fields = ["messages", "input", "prompt"]
+            if url != CHAT:
+                media_fields.extend(_TEXTS)
+            given = [body.get(name) for name in media_fields]
             _check_media(given, self.options.get("allowed_media_domains") or ())
             turns = "input" if url == RESPONSES else "messages"
             if isinstance(body.get(turns), list):
@@ -115,10 +118,12 @@ class _RequestAnswerer(Answerer):
             status = error.status if isinstance(error, Refused) and isinstance(error.status, int) else None
             return [Answer(extras={"status": status}).fail(await self.blame(error))]
         counted = decode(bytes(raw), _Counted)
-        usage, is_cut = counted.usage or Usage(), any(choice.finish_reason == "length" for choice in counted.choices)
+        usage = counted.usage or Usage()
+        is_cut = any(choice.finish_reason == "length" for choice in counted.choices)
         answer = Answer(self.markers.unescape(bytes(raw).decode()), extras={"status": 200}, is_cached=reused)
         answer.finish_reason = "length" if is_cut or counted.status == "incomplete" else None
-        answer.prompt_tokens, answer.completion_tokens = usage.prompt_tokens, usage.completion_tokens
+        answer.prompt_tokens = usage.prompt_tokens
+        answer.completion_tokens = usage.completion_tokens
         return [answer]
 
     async def cost(self, values: list[Any]) -> tuple[int, bool] | None:
@@ -141,5 +146,9 @@ class _RequestAnswerer(Answerer):
 
 def _check_media(value: Any, domains: Sequence[str]) -> None:
     media.check_part(value, domains)
-    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        _check_media(item, domains)
+    if isinstance(value, dict):
+        for item in value.values():
+            _check_media(item, domains)
+    elif isinstance(value, list):
+        for item in value:
+            _check_media(item, domains)

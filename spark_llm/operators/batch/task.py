@@ -67,8 +67,10 @@ class Batch(Task):
         problems = rows.select(
             F.coalesce("problem", F.when(lacks_route, F.format_string("vLLM has no route %s.", "url"))).alias("problem")
         )
-        if problems.where("problem is null").head() is None and (first := problems.head()) is not None:
-            raise ConfigError(f"No line of the input can run. The first: {first.problem}")
+        if problems.where("problem is null").head() is None:
+            first = problems.head()
+            if first is not None:
+                raise ConfigError(f"No line of the input can run. The first: {first.problem}")
         if models:
             _stood_in_for(_named_models(rows).collect(), models)
 
@@ -88,13 +90,13 @@ class Batch(Task):
 
     def run(self, runner: Runner, df: DataFrame, recipes: Mapping[str, Recipe]) -> Result:
         result = runner.answer(*_for_the_served_model(runner, df, recipes))
-        done, status = result.table(new={"answer": F.col("answer_0")}), F.col("answer.status")
+        done = result.table(new={"answer": F.col("answer_0")})
+        status = F.col("answer.status")
         kept = [name for name in df.columns if name.startswith(_KEPT)]
         digest = F.substring(F.sha2(F.concat_ws(" ", "custom_id", "url", "body"), 256), 1, 32)
         repeat = F.lit(1)
-        if runner.workspace.collect(
-            done.groupBy(digest).count().where("count > 1").limit(1)
-        ):  # else nothing is shuffled
+        first_duplicate = done.groupBy(digest).count().where("count > 1").limit(1)
+        if runner.workspace.collect(first_duplicate):  # else nothing is shuffled
             order = F.xxhash64(to_json([*map(named, kept), F.col("answer.value")]))
             repeat = F.row_number().over(Window.partitionBy(digest).orderBy(order))
         done = done.withColumn("repeat", repeat)
@@ -134,7 +136,8 @@ def _stood_in_for(named: Sequence[Row], models: ServedModels) -> str | None:
 def _for_the_served_model(
     runner: Runner, df: DataFrame, recipes: Mapping[str, Recipe]
 ) -> tuple[DataFrame, dict[str, Recipe]]:
-    df, models = runner.workspace.keep(df, is_users_query=True), runner.deployment.models
+    df = runner.workspace.keep(df, is_users_query=True)
+    models = runner.deployment.models
     other = _stood_in_for(_named_models(df).collect(), models) if models else None
     if other and models:
         logger.warning("The lines name the model %r, which is not served. %s answers them.", other, models.names[0])
@@ -147,9 +150,11 @@ def _line(df: DataFrame) -> tuple[Column, list[str]]:
     if is_typed:
         read = [name for name in (*_FIELDS, "_corrupt_record") if name in df.columns]
         text = F.to_json(F.struct(*(name for name in read if name in _FIELDS)))
-        text = F.coalesce("_corrupt_record", text) if "_corrupt_record" in read else text
+        if "_corrupt_record" in read:
+            text = F.coalesce("_corrupt_record", text)
     elif "value" in df.columns:
-        read, text = ["value"], F.col("value")
+        read = ["value"]
+        text = F.col("value")
     else:
         raise ConfigError(
             "batch takes the lines of a batch file in a column `value`, as spark.read.text gives them, or the columns "

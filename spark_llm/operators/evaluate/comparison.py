@@ -16,7 +16,7 @@ from spark_llm.requests.frames import inputs
 
 _FRACTIONS = types.FloatType | types.DoubleType
 _LABELS = types.StringType | types.BooleanType | types.IntegralType
-_OF_DETAILS = {"value", "finish_reason", "error"}
+_DETAILS_FIELDS = {"value", "finish_reason", "error"}
 # A float has seven digits.
 _TOLERANCE = 1e-6
 _SPACE = r"[\s\p{Z}\uFEFF]"
@@ -39,14 +39,16 @@ class Typed:
             raise ConfigError(f"{argument} takes the names of columns, not a {type(name).__name__}.")
         column = inputs.column_of(df, name, argument)
         kind = df.select(column).schema[0].dataType
-        if isinstance(kind, types.StructType) and set(kind.names) >= _OF_DETAILS:
-            column, kind = column["value"], kind["value"].dataType
+        if isinstance(kind, types.StructType) and set(kind.names) >= _DETAILS_FIELDS:
+            column = column["value"]
+            kind = kind["value"].dataType
         return cls(column, kind, name).without_nan()
 
     def without_nan(self) -> Typed:
         """Replaces NaN, which is how pandas says null."""
-        is_fraction = isinstance(self.kind, _FRACTIONS)
-        return Typed(F.when(~F.isnan(self.column), self.column), self.kind, self.name) if is_fraction else self
+        if not isinstance(self.kind, _FRACTIONS):
+            return self
+        return Typed(F.when(~F.isnan(self.column), self.column), self.kind, self.name)
 
     def field(self, name: str) -> Typed:
         assert isinstance(self.kind, types.StructType)
@@ -94,8 +96,12 @@ def _fields(truth: Typed, predicted: Typed) -> dict[str, tuple[Typed, Typed]]:
         return {"": (truth, predicted)}
     if not isinstance(predicted.kind, types.StructType):
         raise _cannot_compare(truth, predicted)
-    each = {name: _fields(truth.field(name), predicted.field(name)) for name in truth.kind.names}
-    return {f"{name}.{inner}" if inner else name: one for name, fields in each.items() for inner, one in fields.items()}
+    pairs = {}
+    for name in truth.kind.names:
+        for inner, pair in _fields(truth.field(name), predicted.field(name)).items():
+            path = f"{name}.{inner}" if inner else name
+            pairs[path] = pair
+    return pairs
 
 
 def unreadable_truth(truth: Typed, predicted: Typed) -> Column | None:
@@ -126,18 +132,20 @@ def _unreadable_field(truth: Typed, predicted: Typed) -> Column | None:
 
 def of_one_type(truth: Typed, predicted: Typed) -> tuple[Typed, Typed]:
     """Reads text beside another type as that type, so that "Yes" is true and "3" is 3."""
-    truth, predicted = truth.trimmed(), predicted.trimmed()
-    is_text = [isinstance(one.kind, types.StringType) for one in (truth, predicted)]
-    if is_text[0] == is_text[1]:
+    truth = truth.trimmed()
+    predicted = predicted.trimmed()
+    truth_is_text = isinstance(truth.kind, types.StringType)
+    predicted_is_text = isinstance(predicted.kind, types.StringType)
+    if truth_is_text == predicted_is_text:
         return truth, predicted
-    text, other = (truth, predicted) if is_text[0] else (predicted, truth)
+    text, other = (truth, predicted) if truth_is_text else (predicted, truth)
     if not isinstance(other.kind, types.AtomicType | types.NullType):
         raise _cannot_compare(truth, predicted)
     if isinstance(other.kind, types.NullType):
         return truth, predicted
     kind = _DECIMAL if isinstance(other.kind, types.IntegralType) else other.kind
     read = Typed(_try_cast(text.column, kind), kind, text.name)
-    return (read, other) if is_text[0] else (other, read)
+    return (read, other) if truth_is_text else (other, read)
 
 
 def _try_cast(text: Column, kind: types.DataType) -> Column:
@@ -195,13 +203,15 @@ def _have_equal_items(truth: Typed, predicted: Typed) -> Column:
 
 
 def _are_equal_values(left: Typed, right: Typed) -> Column:
-    kinds, one, other = (left.kind, right.kind), left.column, right.column
+    kinds = (left.kind, right.kind)
+    one = left.column
+    other = right.column
     are_numbers = [isinstance(kind, types.NumericType) for kind in kinds]
     if any(are_numbers) and any(isinstance(kind, types.BooleanType) for kind in kinds):
         return one.cast("double") == other.cast("double")
     if all(are_numbers) and any(isinstance(kind, _FRACTIONS) for kind in kinds):
-        digits = _TOLERANCE if any(isinstance(kind, types.FloatType) for kind in kinds) else _TOLERANCE**2
-        is_close = F.abs(one.cast("double") - other.cast("double")) <= digits * F.abs(one.cast("double"))
+        tolerance = _TOLERANCE if any(isinstance(kind, types.FloatType) for kind in kinds) else _TOLERANCE**2
+        is_close = F.abs(one.cast("double") - other.cast("double")) <= tolerance * F.abs(one.cast("double"))
         return (one == other) | (is_close & (F.abs(one.cast("double")) < math.inf))
     return one == other
 

@@ -35,18 +35,21 @@ def evaluate(df: DataFrame, truth: str, predicted: str | Sequence[str]) -> Evalu
     names = list(dict.fromkeys(predicted)) if isinstance(predicted, list | tuple) else [predicted]
     if not names:
         raise ConfigError("predicted must name at least one column.")
-    wanted, given = Typed.of(df, truth, "truth"), [Typed.of(df, name, "predicted") for name in names]
+    wanted = Typed.of(df, truth, "truth")
+    given = [Typed.of(df, name, "predicted") for name in names]
     for one in given:
         comparison.verdicts(df, wanted, one)
         wanted = comparison.without_blanks(wanted, one)
     # The compared columns go into the copy, which forgets the aliases that they may have been named by.
     private = [f"_spark_llm_{secrets.token_hex(6)}" for _ in range(1 + len(given))]
-    compared = df.select("*", *(one.column.alias(name) for one, name in zip((wanted, *given), private, strict=True)))
-    wanted, *given = (replace(one, column=F.col(name)) for one, name in zip((wanted, *given), private, strict=True))
+    with_private_names = list(zip((wanted, *given), private, strict=True))
+    compared = df.select("*", *(one.column.alias(name) for one, name in with_private_names))
+    wanted, *given = (replace(one, column=F.col(name)) for one, name in with_private_names)
     with unwrapping():
         copy = executor_copies.detached_if_possible(compared)  # a lazy UDF must answer each row once
         _check_truths(copy, wanted, given)
-        report = _counted(copy, wanted, given, {one.name: comparison.verdicts(copy, wanted, one) for one in given})
+        verdicts = {one.name: comparison.verdicts(copy, wanted, one) for one in given}
+        report = _counted(copy, wanted, given, verdicts)
     return replace(report, mistakes=report.mistakes.drop(*private))
 
 
@@ -54,9 +57,12 @@ def _check_truths(df: DataFrame, truth: Typed, given: Sequence[Typed]) -> None:
     """Raises ConfigError for a truth that cannot be read, which would count against the model."""
     found = [comparison.unreadable_truth(truth, one) for one in given]
     messages = [message for message in found if message is not None]
-    if messages and (message := df.agg(F.min(F.coalesce(*messages))).collect()[0][0]):
+    if not messages:
+        return
+    first_message = df.agg(F.min(F.coalesce(*messages))).collect()[0][0]
+    if first_message:
         raise ConfigError(
-            f"{message} Convert the truth first, as with to_date(truth, 'dd/MM/yyyy'), or write it as in 1234.5, "
+            f"{first_message} Convert the truth first, as with to_date(truth, 'dd/MM/yyyy'), or write it as in 1234.5, "
             "2026-01-31 or true."
         )
 
@@ -70,9 +76,8 @@ def _counted(df: DataFrame, truth: Typed, given: Sequence[Typed], verdicts: dict
 
     by_field = F.array(*(F.array(*map(count, each.values())) for each in verdicts.values()))
     failed = F.array(*(count(one.column.isNull()) for one in given))
-    everything, rows, field_counts, failed_counts = df.agg(
-        F.count("*"), F.count_if(has_truth), by_field, failed
-    ).collect()[0]
+    totals = df.agg(F.count("*"), F.count_if(has_truth), by_field, failed).collect()[0]
+    all_rows, rows, field_counts, failed_counts = totals
     if not rows:
         raise ConfigError(f"No row has a value in {truth.name}, so there is nothing to compare with.")
     fields = {
@@ -80,11 +85,14 @@ def _counted(df: DataFrame, truth: Typed, given: Sequence[Typed], verdicts: dict
         for (name, each), counts in zip(verdicts.items(), field_counts, strict=True)
     }
     accuracy = {name: sum(counts) / rows / len(counts) for name, counts in zip(verdicts, field_counts, strict=True)}
-    confusion = {one.name: found for one in given if (found := _confusion(df.where(has_truth), truth, one))}
+    confusion: dict[str, Confusion] = {}
+    for predicted in given:
+        if label_pairs := _confusion(df.where(has_truth), truth, predicted):
+            confusion[predicted.name] = label_pairs
     is_wrong = reduce(operator.or_, (right[name] < len(each) for name, each in verdicts.items()))
     return Evaluation(
         rows=rows,
-        rows_without_truth=everything - rows,
+        rows_without_truth=all_rows - rows,
         accuracy=accuracy,
         intervals={name: statistics.interval(share, rows) for name, share in accuracy.items()},
         field_accuracy={name: {} if "" in each else each for name, each in fields.items()},
@@ -119,7 +127,8 @@ def _confusion(rows: DataFrame, truth: Typed, predicted: Typed) -> Confusion | N
         return None
     left, right = comparison.of_one_type(truth, predicted)
     is_mixed = isinstance(left.kind, types.BooleanType) != isinstance(right.kind, types.BooleanType)
-    key, guess = (one.column.cast("double") if is_mixed else one.column for one in (left, right))
+    key = left.column.cast("double") if is_mixed else left.column
+    guess = right.column.cast("double") if is_mixed else right.column
     pairs = rows.select(truth.trimmed().column.alias("truth"), key.alias("key"), guess.alias("guess"))
     labels = pairs.groupBy("key").agg(F.min("truth").alias("label")).selectExpr("key as known", "label")
     if labels.limit(limits.LABELS + 1).count() > limits.LABELS:

@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 Confusion = Mapping[tuple[Any, Any], int]
 _LABELS_SHOWN = 20
 _CHARACTERS_SHOWN = 20
-_CELL, _MARGIN = 34, 150
+_CELL = 34
+_MARGIN = 150
 
 
 @dataclass(frozen=True, repr=False)
@@ -25,7 +26,7 @@ class Evaluation:
     """Each dict is by the name of a predicted column."""
 
     rows: int
-    """Those that have a truth."""
+    """The number of rows that have a truth."""
     rows_without_truth: int
     accuracy: dict[str, float]
     """For structs, the share of fields that are right."""
@@ -40,7 +41,7 @@ class Evaluation:
     confusion: dict[str, Confusion] = field(default_factory=dict)
     """Rows by their truth and their prediction. That is None where it is null, or no label of the truth's."""
     failed_rows: dict[str, int] = field(default_factory=dict)
-    """Those that have a truth and no prediction."""
+    """The number of rows that have a truth and no prediction."""
 
     def __repr__(self) -> str:
         rows = [_HEADER, *self._rows()]
@@ -89,7 +90,9 @@ def _picture(name: str, counts: Confusion) -> str:
 
     def text(label: Any) -> str:
         words = "(null or other)" if label is None else str(label)
-        return escape(words[:_CHARACTERS_SHOWN] + "..." * (len(words) > _CHARACTERS_SHOWN))
+        if len(words) > _CHARACTERS_SHOWN:
+            words = words[:_CHARACTERS_SHOWN] + "..."
+        return escape(words)
 
     parts = [f'<text x="0" y="12" font-weight="bold">{escape(name)}: truth down, prediction across</text>']
     for across, predicted in enumerate([*labels, None]):
@@ -98,8 +101,10 @@ def _picture(name: str, counts: Confusion) -> str:
             f'<text transform="translate({x + _CELL // 2} {_MARGIN - 6}) rotate(-60)">{text(predicted)}</text>'
         )
         for down, truth in enumerate(labels):
-            y, count = _MARGIN + down * _CELL, cells[truth, predicted]
-            colour, strength = "#2b7bba" if truth == predicted else "#d9730d", 0.05 + 0.65 * count / totals[truth]
+            y = _MARGIN + down * _CELL
+            count = cells[truth, predicted]
+            colour = "#2b7bba" if truth == predicted else "#d9730d"
+            strength = 0.05 + 0.65 * count / totals[truth]
             box = f'x="{x}" y="{y}" width="{_CELL - 1}" height="{_CELL - 1}"'
             parts.append(f'<rect {box} fill="{colour}" opacity="{strength:.2f}"/>')
             parts.append(f'<text x="{x + _CELL // 2}" y="{y + 21}" text-anchor="middle">{count or ""}</text>')
@@ -107,6 +112,7 @@ def _picture(name: str, counts: Confusion) -> str:
         parts.append(
             f'<text x="{_MARGIN - 6}" y="{_MARGIN + down * _CELL + 21}" text-anchor="end">{text(truth)}</text>'
         )
-    width, height = _MARGIN + (len(labels) + 4) * _CELL, _MARGIN + len(labels) * _CELL
+    width = _MARGIN + (len(labels) + 4) * _CELL
+    height = _MARGIN + len(labels) * _CELL
     size = f'width="{max(400, width)}" height="{height}"'
     return f'<svg role="img" {size} font-size="11" fill="currentColor">{"".join(parts)}</svg>'

@@ -33,7 +33,8 @@ class Checkpoint:
     def __init__(self, spark: SparkSession, path: str | os.PathLike[str]) -> None:
         if not hasattr(spark, "createDataFrame"):
             raise ConfigError(f"The first argument must be a SparkSession, not {type(spark).__name__}.")
-        self._spark, self._path = spark, os.fspath(path)
+        self._spark = spark
+        self._path = os.fspath(path)
 
     def __repr__(self) -> str:
         return f"<Checkpoint {self._path}>"
@@ -70,18 +71,22 @@ class Checkpoint:
 
     def forget(self, task: str | Row) -> None:
         """Deletes a task's answers. `task` is its name or its row, as in `saved.forget(saved.tasks().first())`."""
-        folder, name = self._opened(), task.task if isinstance(task, Row) else task
+        folder = self._opened()
+        name = task.task if isinstance(task, Row) else task
         entries = descriptions.entries(folder)
         members = entries[name].tasks if name in entries else set()
         # A summary's parts can be the task of a plain `generate` too, whose answers must stay.
         shared = (members & entries.keys()) - {name}
         tasks = {name, *members} - shared
-        places = [folder.of_task(one, format) for one in tasks for format in _FORMATS if one in folder.tasks(format)]
+        places: list[str] = []
+        for one in tasks:
+            places += [folder.of_task(one, format) for format in _FORMATS if one in folder.tasks(format)]
         for one in shared:
             places += [f"{folder.of_task(one)}/{use}" for use in Use.all_of(folder, one) if use.entry == name]
         if not places:
             raise ConfigError(f"The checkpoint {self._path} has no task {name!r}. tasks() lists those that it has.")
-        for older in {older for one in tasks for older in descriptions.older_tasks(folder, one)} - tasks:
+        older_tasks = {older for one in tasks for older in descriptions.older_tasks(folder, one)}
+        for older in older_tasks - tasks:
             places += [folder.of_task(older, format) for format in older_formats.FORMATS if folder.has(older, format)]
         for place in places:
             folder.remove(place)

@@ -27,7 +27,7 @@ class Commits:
     def __init__(self, folder: Folder, task: str) -> None:
         self._folder = folder
         self._place = folder.of_task(task)
-        names = [name for name in folder.in_task(task) if name.split("-")[2:3] in (["commit"], ["merged"])]
+        names = [name for name in folder.in_task(task) if _is_commit(name)]
         self._sources: dict[str, set[str]] = {}
         """For each live merged commit, the commits that it replaces and that are still there."""
         replaced: set[str] = set()
@@ -100,5 +100,11 @@ class Commits:
         return self._folder.path_of(f"{self._place}/{merged}/{_REPLACES}")
 
 
+def _is_commit(name: str) -> bool:
+    parts = name.split("-")
+    return len(parts) > 2 and parts[2] in ("commit", "merged")
+
+
 def _rows(commit: str) -> int:
+    """Returns the number of rows that a commit's name ends in."""
     return int(commit.rpartition("-")[2])

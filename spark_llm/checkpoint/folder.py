@@ -17,7 +17,7 @@ from spark_llm.spark import file_system
 FORMAT = 3
 TEMPORARY = "spark-llm-temporary"
 OF_A_COMMAND = ".spark-llm-checkpoint"
-"""How the name ends of the one that the command line keeps beside its output."""
+"""The suffix of the checkpoint that the command line keeps beside its output."""
 TASK_NAME_LENGTH = 16
 WEEK = 7 * 24 * 3600
 _FORMAT_FOLDER = re.compile(r"spark-llm-format-(\d+)")
@@ -43,10 +43,12 @@ class Folder:
             raise ConfigError(
                 f"checkpoint={path!r} is empty, or has one of * ? [ ] {{ }} \\, which Spark reads as a pattern."
             )
-        self.spark, self.path = spark, path.rstrip("/")
+        self.spark = spark
+        self.path = path.rstrip("/")
         self._listing = file_system.Listing(spark, self.path)
         self._names: dict[str, list[str]] = {}
-        self.formats = sorted(int(found[1]) for name in self.names_in("") if (found := _FORMAT_FOLDER.fullmatch(name)))
+        matches = [_FORMAT_FOLDER.fullmatch(name) for name in self.names_in("")]
+        self.formats = sorted(int(found[1]) for found in matches if found)
         if max(self.formats, default=0) > FORMAT:
             raise ConfigError(
                 f"The checkpoint {self.path} has format {max(self.formats)}, and this release reads up to format "

@@ -82,11 +82,14 @@ class Summarize(Task):
 
     def run(self, runner: Runner, df: DataFrame, recipes: Mapping[str, Recipe]) -> Result:
         tree = _Tree(self, runner, df, recipes[self.output])
-        failures, wholes, parts = [tree.refused], [], []
+        failures = [tree.refused]
+        wholes = []
+        parts = []
         level = tree.level(tree.texts, None)
         while level.part_count:
             wholes.append(level.wholes)
-            parts.append(answered := runner.workspace.keep(tree.answered(level.parts, tree.for_parts(level.wording))))
+            answered = runner.workspace.keep(tree.answered(level.parts, tree.for_parts(level.wording)))
+            parts.append(answered)
             failures.append(answered.where("answer.error is not null").selectExpr("group", "answer.error"))
             texts = tree.without(failures[-1], answered.selectExpr("group", "order", "answer.value as text"))
             level = tree.level(texts, level)
@@ -105,7 +108,8 @@ class Summarize(Task):
 
     def preview(self, df: DataFrame, recipe: Recipe, count: int, characters: int) -> Preview:
         characters //= 2  # the instruction must show too
-        by, order_by = _listed(df, self.by, "by"), _listed(df, self.order_by, "order_by")
+        by = _listed(df, self.by, "by")
+        order_by = _listed(df, self.order_by, "order_by")
         rows = chunks.with_group(chunks.texts(df, recipe, by, order_by))
         place = "row_number() over (partition by group order by order, text) as place"
         starts = rows.where("text is not null").selectExpr("group", f"left(text, {characters + 1}) text", place)
@@ -120,9 +124,11 @@ class Summarize(Task):
 
     def respelt(self, tables: Sequence[ColumnNames]) -> Task:
         """Respells the columns, and has rows keep the input's order within a group."""
-        task, (table,) = super().respelt(tables), tables
+        task = super().respelt(tables)
+        (table,) = tables
         assert isinstance(task, Summarize)
-        by, order_by = ([table.column(str(name)) for name in _as_list(given)] for given in (self.by, self.order_by))
+        by = [table.column(str(name)) for name in _as_list(self.by)]
+        order_by = [table.column(str(name)) for name in _as_list(self.order_by)]
         return replace(task, by=by, order_by=[*order_by, table.position])
 
     def kept_columns(self, columns: Sequence[str]) -> Sequence[str]:
@@ -165,11 +171,14 @@ class _Tree:
     """One call's groups, on their way to one chunk each."""
 
     def __init__(self, task: Summarize, runner: Runner, df: DataFrame, recipe: Recipe) -> None:
-        self._task, self._runner, self._workspace = task, runner, runner.workspace
+        self._task = task
+        self._runner = runner
+        self._workspace = runner.workspace
         options = {name: value for name, value in recipe.options.items() if name != "where"}
         endings = f"\n\n{task.instruction}", OF_ANSWERS + task.instruction
         final = recipe.as_a(FinalRecipe, options={**options, "details": True}, template=_WHOLE_PROMPT, endings=endings)
-        self.final, self._shots = final.with_wording(endings[0]), recipe.shots
+        self.final = final.with_wording(endings[0])
+        self._shots = recipe.shots
         self._budget = self._chunk_tokens()
         self.final = replace(self.final, of_parts=self.for_parts(OF_A_PART + task.instruction))
         by = _listed(df, task.by, "by")
@@ -187,7 +196,8 @@ class _Tree:
         )
         if found.example and task.options.get("on_error") == "raise":
             raise row_failure(*found.example)
-        self._size, self.seen = found.size or 0, Checksum(found.rows, found.hashes or 0)
+        self._size = found.size or 0
+        self.seen = Checksum(found.rows, found.hashes or 0)
         self._counts = Counter(
             {f"error.{kind}": count for kind, count in zip(ROW_ERROR_KINDS, found.kinds, strict=True)}
         )
@@ -226,7 +236,8 @@ class _Tree:
 
         for_wholes = (OF_ANSWERS if below else "\n\n") + self._task.instruction
         for_parts = (OF_ANSWERS if below else OF_A_PART) + self._task.instruction
-        wholes, parts = prompts("is_whole", for_wholes), prompts("not is_whole", for_parts)
+        wholes = prompts("is_whole", for_wholes)
+        parts = prompts("not is_whole", for_parts)
         return _Level(wholes, parts, for_parts, count, split, sizes, failures)
 
     def for_parts(self, wording: str) -> PartRecipe:
@@ -285,13 +296,15 @@ class _Tree:
         bare = replace(self.final, shots=bare_shots(self.final))
         measure = partial(_measure, self._runner.deployment.connector, bare, OF_ANSWERS + self._task.instruction)
         context, fixed = jobs.run_tasks(self._workspace.spark, measure, 1, "measure the instruction")[0]
-        answer = self.final.options.get("max_tokens") or min(USUAL_TOKENS, (context or CONTEXT_IF_UNKNOWN) // 8)
-        room, given = (context or CONTEXT_IF_UNKNOWN) - fixed - answer - 8, self._task.chunk_tokens
+        assumed_context = context or CONTEXT_IF_UNKNOWN
+        answer = self.final.options.get("max_tokens") or min(USUAL_TOKENS, assumed_context // 8)
+        room = assumed_context - fixed - answer - 8
+        given = self._task.chunk_tokens
         budget: int = given if given and not context else min(room, given or room)
         if budget < LEAST_CHUNK_TOKENS or not fixed:
             raise ConfigError(
                 f"The instruction and an answer of {answer:,} tokens leave no room for text in a context of "
-                f"{context or CONTEXT_IF_UNKNOWN:,}. Lower max_tokens, or raise max_model_len or chunk_tokens."
+                f"{assumed_context:,}. Lower max_tokens, or raise max_model_len or chunk_tokens."
             )
         return budget
 
@@ -316,7 +329,10 @@ def _measure(connector: Connector, recipe: Recipe, wording: str) -> tuple[int | 
 
     async def ask() -> tuple[int | None, int]:
         async with connector.open() as transport:
-            return transport.info.max_model_len, (await recipe.answerer(transport).cost([wording]) or (0,))[0]
+            context = transport.info.max_model_len
+            cost = await recipe.answerer(transport).cost([wording])
+            tokens = cost[0] if cost else 0
+            return context, tokens
 
     with leaving_task():
         return asyncio.run(ask())

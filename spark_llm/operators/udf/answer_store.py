@@ -100,7 +100,8 @@ class QueryAnswers:
                 break
             change = "answer = coalesce(answer, ?), payments = payments + ?"
             self._run(f"update answers set {change} where key = ?", answer, was_paid, key)
-            self.bytes += 0 if earlier else len(answer)
+            if not earlier:
+                self.bytes += len(answer)
             found.append(Recalled(answer=earlier))
         return found
 
@@ -165,8 +166,10 @@ def ensure_store(owner: StoreOwner, executor: Executor, scope: str) -> Peer | No
         with Path(executor.scratch, f"spark-llm-answers-{owner.name}").open("a+") as note:
             fcntl.flock(note, fcntl.LOCK_EX)
             note.seek(0)
-            if (port := note.read()) and _opens(owner, store := Peer(host, int(port)), scope):
-                return store
+            if port := note.read():
+                store = Peer(host, int(port))
+                if _opens(owner, store, scope):
+                    return store
             store = Peer(host, _start(owner, executor, host))
             note.truncate(0)
             note.write(str(store.port))
@@ -176,6 +179,7 @@ def ensure_store(owner: StoreOwner, executor: Executor, scope: str) -> Peer | No
 
 
 def _opens(owner: StoreOwner, store: Peer, scope: str) -> bool:
+    """Opens the scope in a store, and returns whether the store replied."""
     return owner.link_to(store).ask(Recall(scope, "", []), StoreReply) is not None
 
 

@@ -42,7 +42,8 @@ _SECRET_WITHOUT_A_LINK = secrets.token_bytes(32)
 
 
 def udf(backend: Backend, template: str | None, options: Mapping[str, Any]) -> LLMFunction:
-    given, defaults = checked(options, names_of(TextOptions), "udf"), backend.defaults()
+    given = checked(options, names_of(TextOptions), "udf")
+    defaults = backend.defaults()
     check_fixed_size({"template": template, **given})
     check_together(given)
     recipe = text_recipe(None if template is None else parse_template(template, given), given, defaults)
@@ -60,7 +61,8 @@ def score_udf(backend: Backend, options: Mapping[str, Any]) -> LLMFunction:
 
 
 def _function(recipe: Recipe, backend: Backend, defaults: Defaults) -> LLMFunction:
-    spark, connector = defaults.spark, backend.connector
+    spark = defaults.spark
+    connector = backend.connector
     if connector.link is None and (names := list(names_in_braces(recipe.options.get("system") or ""))):
         logger.warning("system is not a template, so {%s} is sent as it is, even if a column has that name.", names[0])
     # Answers would cross the network unencrypted on their way to another executor's store.
@@ -93,7 +95,8 @@ class LLMFunction:
     _python_udfs: dict[str, Any] = field(default_factory=dict, init=False)
 
     def __call__(self, *columns: Column | str, **rebound: Column | str) -> Column:
-        recipe, fields = self._recipe, self._bind(columns, rebound)
+        recipe = self._recipe
+        fields = self._bind(columns, rebound)
         if recipe.is_repeatable:  # Spark must see two calls on the same columns as one expression
             name = hashlib.sha256(f"{self._column.call} {fields}".encode(errors="replace")).hexdigest()[:12]
             udf = self._python_udfs[name] = self._python_udfs.get(name) or self._python_udf(name)
@@ -123,7 +126,10 @@ class LLMFunction:
             raise ConfigError(
                 "where= cannot be registered for SQL. There, pass IF(condition, text, NULL) as the argument."
             )
-        column, recipe, kind, zone = self._column, self._recipe, self.returnType, self._time_zone
+        column = self._column
+        recipe = self._recipe
+        kind = self.returnType
+        zone = self._time_zone
         use = dataclasses.replace(self._use, is_in_sql=True)
         count = len(recipe.fields) + len(recipe.option_columns)
 
@@ -147,7 +153,8 @@ class LLMFunction:
 
     def _python_udf(self, name: str) -> Any:
         """Returns a pandas UDF from a request to its value. Timestamps come as text, since pandas lacks some years."""
-        column, recipe = self._column, self._recipe
+        column = self._column
+        recipe = self._recipe
         use = dataclasses.replace(self._use, name=f"{recipe.name}_{name}")
         kind = spark_type(column_shape(recipe).with_timestamps_as_text())
         # A pandas UDF cannot return a null struct, but it can return a struct that holds one.
@@ -188,7 +195,10 @@ _Uncalled.__name__ = "LLMFunction, which must first be called on its columns, as
 
 
 def _series(values: list[Any]) -> pd.Series[Any]:
-    """Returns objects, so that pandas neither rounds an integer beside a null nor makes a table of lists."""
+    """Returns the values as a Series of objects.
+
+    pandas then neither rounds an integer beside a null nor makes a table of lists.
+    """
     array = np.empty(len(values), object)
     for index, value in enumerate(values):
         array[index] = value

@@ -51,7 +51,7 @@ class LazyColumn:
             for answers in map(replay.recorded, answered):
                 rate += self._error_rate(answers)
                 yield answers
-            self._of_the_stage(rate, replay, use).check()
+            self._rate_to_check(rate, replay, use).check()
 
     def _error_rate(self, answers: list[Answer]) -> ErrorRate:
         samples = self.recipe.options.get("n") or 1
@@ -61,9 +61,10 @@ class LazyColumn:
         example = without_quotation("{kind}: {message}".format(**failed[0].failures[0])) if failed else ""
         return ErrorRate(self.recipe.options.get("max_error_rate"), asked, errors, example, samples > 1)
 
-    def _of_the_stage(self, own: ErrorRate, replay: Replay, use: Use) -> ErrorRate:
+    def _rate_to_check(self, own: ErrorRate, replay: Replay, use: Use) -> ErrorRate:
         """Returns the rate that this task must judge. A lazy UDF has no end but that of its tasks."""
-        link, context = self.connector.link, TaskContext.get()
+        link = self.connector.link
+        context = TaskContext.get()
         if link and context:
             task = query_of(context), context.stageId(), context.partitionId(), context.taskAttemptId()
             end = TaskEnd(self.call, *task, own, replay.new_rows, replay.repeated_rows, use.name)

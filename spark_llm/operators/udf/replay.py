@@ -110,13 +110,16 @@ class Replay:
         """Records the new answers. Where another task has recorded one first, that one is returned."""
         if not self._stores:
             return answers
-        answers, entries = list(answers), {}
+        answers = list(answers)
+        entries = {}
         for at, answer in enumerate(answers):
             key, known = self._waiting.popleft()
             if known.answer:
                 answers[at] = dataclasses.replace(answer, is_cached=not known.is_payer)
-            elif self._use.stores_answers and len(encoded := self._encoded(answer)) < MESSAGE_BYTES:
-                entries[at] = key, encoded, not answer.is_cached
+            elif self._use.stores_answers:
+                encoded = self._encoded(answer)
+                if len(encoded) < MESSAGE_BYTES:
+                    entries[at] = key, encoded, not answer.is_cached
         found = self._ask(list(entries.values()), lambda some: Record(self._scope, some))
         for at, earlier in zip(entries, found, strict=True):
             if earlier and earlier.answer:
@@ -125,7 +128,9 @@ class Replay:
 
     def _begin(self, context: TaskContext) -> None:
         """Finds the query's stores, if Spark may evaluate its UDFs twice."""
-        use, query, stage = self._use, query_of(context), context.stageId()
+        use = self._use
+        query = query_of(context)
+        stage = context.stageId()
         if (owner := use.owner) is None:
             return
         plan: EvaluationPlan | None = EvaluationPlan(f"query {query}", query is not None, [], run=stage, place=stage)
@@ -139,12 +144,16 @@ class Replay:
             return
         stores = plan.stores
         if not stores and (own := ensure_store(owner, find_process(), plan.scope)):
-            stores = (owner.link.ask(StoreOffer(plan.scope, own), list[Peer]) or []) if owner.link else [own]
-        self._scope, self._stores = plan.scope, list(map(owner.link_to, stores))
+            stores = [own]
+            if owner.link:
+                stores = owner.link.ask(StoreOffer(plan.scope, own), list[Peer]) or []
+        self._scope = plan.scope
+        self._stores = [owner.link_to(store) for store in stores]
         if stores:
             position = self._position_in_task(context)
             # Under a coalesce, a task calls one UDF several times.
-            self._evaluation, self._prefix = f"{plan.run} {0 if plan.is_alone else position}", use.name
+            self._evaluation = f"{plan.run} {0 if plan.is_alone else position}"
+            self._prefix = use.name
             if not self._recipe.is_repeatable:  # each use and each row is a draw of its own
                 self._prefix += f" {plan.place if use.is_in_sql else ''} {context.partitionId()} {position}"
 
@@ -175,12 +184,13 @@ class Replay:
 
     def _ask(self, entries: Sequence[Any], message_of: Callable[[list[Any]], Message]) -> list[Recalled | None]:
         """Sends each entry, which begins with its key, to that key's store. None stands for a store that is lost."""
-        by_store, found = defaultdict[int, list[int]](list), list[Recalled | None]([None] * len(entries))
+        by_store: defaultdict[int, list[int]] = defaultdict(list)
+        found: list[Recalled | None] = [None] * len(entries)
         for at, entry in enumerate(entries):
             by_store[int.from_bytes(entry[0][:4], "big") % len(self._stores)].append(at)
         for number, waiting in by_store.items():
             while waiting and (store := self._stores[number]):
-                sizes = np.cumsum([64 + (len(entries[at][1]) if entries[at][1:] else 0) for at in waiting])
+                sizes = np.cumsum([_bytes_in_message(entries[at]) for at in waiting])
                 some = [entries[at] for at in waiting[: 1 + np.searchsorted(sizes, MESSAGE_BYTES)]]
                 reply = store.ask(message_of(some), StoreReply, _SECONDS_FOR_A_REPLY) or StoreReply()
                 for at, one in zip(waiting, reply.found, strict=False):
@@ -205,6 +215,12 @@ class Replay:
         elif self._recipe.schema and (answer.text is not None or answer.extras) and not answer.error_kind:
             answer.value = self._recipe.typed_value(answer)
         return answer
+
+
+def _bytes_in_message(entry: Sequence[Any]) -> int:
+    """Estimates the size of an entry, which is a key alone or a key with its encoded answer."""
+    answer_bytes = len(entry[1]) if len(entry) > 1 else 0
+    return 64 + answer_bytes
 
 
 def _digest(text: str) -> bytes:

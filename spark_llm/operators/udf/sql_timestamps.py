@@ -23,9 +23,10 @@ def as_text(batch: pa.RecordBatch) -> pa.RecordBatch:
     """Returns the arguments with each timestamp as the text that a prompt shows."""
     columns = []
     for column in batch.columns:
-        if (of_texts := _retyped(column.type, pa.string())) != column.type:
+        text_type = _retyped(column.type, pa.string())
+        if text_type != column.type:
             numbers = column.cast(_retyped(column.type, pa.int64())).to_pylist()
-            column = pa.array(list(map(_writer(column.type), numbers)), of_texts)
+            column = pa.array(list(map(_writer(column.type), numbers)), text_type)
         columns.append(column)
     return pa.RecordBatch.from_arrays(columns, batch.schema.names)
 

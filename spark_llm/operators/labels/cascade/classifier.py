@@ -43,7 +43,9 @@ class _Weighting:
     def __init__(self, rows: Matrices, kinds: Sequence[str]) -> None:
         self.kinds = kinds
         self._fitted = {}
-        for kind in () if VECTORS in kinds else kinds:
+        if VECTORS in kinds:
+            return
+        for kind in kinds:
             totals = np.asarray(rows[kind].sum(0)).ravel()
             seen = np.flatnonzero(totals)
             kept = np.sort(seen[np.argsort(-totals[seen], kind="stable")[:_MOST_FEATURES]])
@@ -71,7 +73,8 @@ class _Svm:
         if self._model is None or not rows.shape[0]:
             return np.full(rows.shape[0], self._commonest), np.zeros(rows.shape[0])
         scores = self._model.decision_function(rows)
-        scores = np.stack([-scores, scores], 1) if scores.ndim == 1 else scores
+        if scores.ndim == 1:
+            scores = np.stack([-scores, scores], 1)
         second, best = np.sort(scores, 1)[:, -2:].T
         return self._model.classes_[scores.argmax(1)], best - second
 
@@ -89,7 +92,8 @@ class Classifier:
     def guess(self, inputs: Sequence[Any]) -> tuple[Array, Array]:
         """Returns each row's likeliest label, and its lead over the next. That is NaN for a row that cannot be read."""
         readable = np.flatnonzero([_can_read(one, self._width) for one in inputs])
-        labels, margins = np.zeros(len(inputs), int), np.full(len(inputs), math.nan)
+        labels = np.zeros(len(inputs), int)
+        margins = np.full(len(inputs), math.nan)
         for start in range(0, len(readable), _ROWS_AT_ONCE):
             some = readable[start : start + _ROWS_AT_ONCE]
             rows = np.empty((len(some), 0))
@@ -110,7 +114,8 @@ class Examples:
     def add(self, inputs: Sequence[Any], labels: Sequence[int]) -> None:
         kinds: tuple[str, ...] = (WORDS, PHRASES, CHARACTERS)
         if inputs and not isinstance(inputs[0], str):
-            kinds, inputs = (VECTORS,), [np.array(one, np.float32) for one in inputs]
+            kinds = (VECTORS,)
+            inputs = [np.array(one, np.float32) for one in inputs]
             widths = Counter(len(one) for one in inputs if len(one)).most_common(1)
             self._width = self._width or (widths[0][0] if widths else 0)
         kept = [at for at, one in enumerate(inputs) if _can_read(one, self._width)]
@@ -121,25 +126,36 @@ class Examples:
 
     def trained(self, judge: Judge, is_balanced: bool) -> tuple[Classifier, float]:
         """Returns the classifier, and the share of rows that it would leave to the model, by cross-validation."""
-        labels, folds = self.labels, np.arange(len(self.labels)) % _FOLDS
+        labels = self.labels
+        folds = np.arange(len(labels)) % _FOLDS
         if not len(labels):
             return Classifier(None, _Svm(None, labels, is_balanced), self._width), 1.0
         tried = []
-        for kinds in [(VECTORS,)] if VECTORS in self._rows else [(WORDS,), (PHRASES, CHARACTERS)]:
-            rows = (weighting := _Weighting(self._rows, kinds)).of(self._rows)
-            guesses, margins = np.zeros(len(labels), int), np.zeros(len(labels))
-            for is_unseen in (folds == fold for fold in range(_FOLDS)):
+        candidates: list[tuple[str, ...]] = [(VECTORS,)] if VECTORS in self._rows else [(WORDS,), (PHRASES, CHARACTERS)]
+        for kinds in candidates:
+            weighting = _Weighting(self._rows, kinds)
+            rows = weighting.of(self._rows)
+            guesses = np.zeros(len(labels), int)
+            margins = np.zeros(len(labels))
+            for fold in range(_FOLDS):
+                is_unseen = folds == fold
                 svm = _Svm(rows[~is_unseen], labels[~is_unseen], is_balanced)
                 guesses[is_unseen], margins[is_unseen] = svm.guess(rows[is_unseen])
-            tried.append((judge(guesses, margins, labels), weighting, rows))
-            if tried[-1][0] < _WORDS_WILL_DO:
+            share = judge(guesses, margins, labels)
+            tried.append((share, weighting, rows))
+            if share < _WORDS_WILL_DO:
                 break
         share, weighting, rows = min(tried, key=lambda one: one[0])
         return Classifier(weighting, _Svm(rows, labels, is_balanced), self._width), share
 
 
 def _can_read(one: Any, width: int | None) -> bool:
-    return one is not None and (width is None or (len(one) == width > 0 and bool(np.isfinite(one).all())))
+    """Returns whether an input is a text, or a finite vector of this width. `width` is None for texts."""
+    if one is None:
+        return False
+    if width is None:
+        return True
+    return len(one) == width and width > 0 and bool(np.isfinite(one).all())
 
 
 def read_features(inputs: Sequence[Any], kinds: Sequence[str]) -> Matrices:

@@ -53,14 +53,17 @@ def find_rule(table: Table, target: Target) -> RuleSearch:
     rows = table.rows
     if not target.is_worth_it(rows):
         return RuleSearch(Rule(), why_none="The table is too small for a classifier to save calls")
-    training, share_sent = sample_sizes.first_training_rows(rows), None
+    training = sample_sizes.first_training_rows(rows)
+    share_sent: float | None = None
     while True:
         # What the model labels meanwhile must follow from answers alone, so that a resumed call draws the same.
         will_double = share_sent is not None and sample_sizes.doubling_will_pay(training, rows, share_sent)
-        next_share = (2 if will_double else 1) * training / rows
-        testing = (
-            0 if will_double else min(target.test_rows(rows, next_share), sample_sizes.test_rows_meanwhile(training))
-        )
+        if will_double:
+            next_share = 2 * training / rows
+            testing: float = 0
+        else:
+            next_share = training / rows
+            testing = min(target.test_rows(rows, next_share), sample_sizes.test_rows_meanwhile(training))
         meanwhile = Drawn(next_share, min(testing / rows, 1 - next_share))
         trained = table.train(training / rows, target, meanwhile)
         share_sent = trained.share_sent if target.has_examples(trained.labels) else None
@@ -69,7 +72,11 @@ def find_rule(table: Table, target: Target) -> RuleSearch:
         training *= 2
     trained_on = training / rows
     testing = target.test_rows(rows, trained_on)
-    while (growth := target.growth(sample := table.test(min(testing / rows, 1 - trained_on), target))) > 1:
+    while True:
+        sample = table.test(min(testing / rows, 1 - trained_on), target)
+        growth = target.growth(sample)
+        if growth <= 1:
+            break
         if testing / rows >= 1 - trained_on:
             return RuleSearch(Rule(), why_none="Too few rows are a yes for a classifier to be tested")
         testing *= growth

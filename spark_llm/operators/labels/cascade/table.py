@@ -55,7 +55,9 @@ class CascadeTable:
 
         `rules` stands for all that a guess rests on, besides its request.
         """
-        self._runner, self._workspace, self._recipe = runner, runner.workspace, recipe
+        self._runner = runner
+        self._workspace = runner.workspace
+        self._recipe = recipe
         self._labels = F.array(*map(F.lit, recipe.options.get("choices") or ()))
         extras = {} if features is None else {"seed": _seed(df, recipe), "input": features}
         self._rows = runner.read(df, {output: recipe}, extras)
@@ -96,7 +98,8 @@ class CascadeTable:
         training = pool.submit(train)
         pool.shutdown(wait=False)
         self._ask(meanwhile)
-        (self._classifier, share_sent), self._trained_on = training.result(), share
+        self._classifier, share_sent = training.result()
+        self._trained_on = share
         return Trained(examples.labels, share_sent)
 
     def test(self, share: float, target: Target) -> Sample:
@@ -117,14 +120,17 @@ class CascadeTable:
 
         The model gets the rows that the rule leaves undecided. An answer that is stored beats a guess.
         """
-        runner, (part,) = self._runner, self._requests.parts
+        runner = self._runner
+        (part,) = self._requests.parts
         if not (self._trained_on or self.settled_rows):
             runner.resolve(self._requests)
             return runner.attach(self._rows, [decided_by("model", runner.answers(self._requests, part))])
-        rest, label = self._requests.frame.where(f"request is not null and not {self._was_asked}"), f"{UNDECIDED}"
+        rest = self._requests.frame.where(f"request is not null and not {self._was_asked}")
+        label = f"{UNDECIDED}"
         if self._trained_on:
             logger.info("The classifier reads the remaining rows.")
-            rest, label = self._guessed(rest, rule), f"if(seed is null, {UNDECIDED}, guessed.label)"
+            rest = self._guessed(rest, rule)
+            label = f"if(seed is null, {UNDECIDED}, guessed.label)"
         rest = self._workspace.keep(
             rest.selectExpr("*", f"coalesce(settled, {label}) as label").drop("input", "guessed")
         )
@@ -142,7 +148,8 @@ class CascadeTable:
 
     def _with_settled_labels(self) -> DataFrame:
         """Returns the requests with `settled`: an earlier call's guess, or UNDECIDED if it asked the model."""
-        store, requests = self._runner.store, self._requests
+        store = self._runner.store
+        requests = self._requests
         noted = store.with_notes(requests.parts[0], requests.frame.select("*", self._subject), requests.count)
         changes = {"settled": F.col("note").cast("int"), "seed": F.when(F.col("note").isNull(), F.col("seed"))}
         frame = noted.withColumns(changes).drop("subject", "note")
@@ -153,12 +160,14 @@ class CascadeTable:
 
     @property
     def _was_asked(self) -> str:
-        """A request is sent for all of its rows as soon as one of them is drawn."""
+        """SQL for whether a request has been sent. It is sent for all of its rows as soon as one of them is drawn."""
         is_drawn = f"place >= {1 - self._asked.training!r}d or place < {self._asked.testing!r}d"
         return f"(size({_places(is_drawn)}) > 0)"
 
     def _ask(self, drawn: Drawn) -> None:
-        before, was_asked = self._asked, self._was_asked
+        """Has the model label the drawn rows that it has not been asked about yet."""
+        before = self._asked
+        was_asked = self._was_asked
         self._asked = Drawn(max(before.training, drawn.training), max(before.testing, drawn.testing))
         if self._asked != before:
             self._runner.resolve(self._requests, self._requests.frame.where(f"{self._was_asked} and not {was_asked}"))
@@ -198,8 +207,9 @@ def _seed(df: DataFrame, recipe: Recipe) -> Column:
     """Returns the seed of a row's place in the samples, or null for a row that will fail for a null field."""
     fields = plan.field_columns(df, recipe)
     is_whole = F.lit(True)
-    for field in () if "null_as" in recipe.options else fields:
-        is_whole &= field.isNotNull()
+    if "null_as" not in recipe.options:
+        for field in fields:
+            is_whole &= field.isNotNull()
     return F.when(is_whole, F.xxhash64(inputs.request(recipe, fields, recipe.option_columns)))
 
 

@@ -88,7 +88,8 @@ class Agreement(Target):
         return self.test_rows(rows, 0) + sample_sizes.first_training_rows(rows) <= _MOST_SAMPLED * rows
 
     def share_sent(self, guesses: Array, margins: Array, labels: Array) -> float:
-        wrong, allowed = np.sort(margins[guesses != labels])[::-1], int(0.75 * (1 - self.share) * len(labels))
+        wrong = np.sort(margins[guesses != labels])[::-1]
+        allowed = int(0.75 * (1 - self.share) * len(labels))
         return float(np.mean(margins <= wrong[allowed])) if allowed < len(wrong) else 0.0
 
     def test_rows(self, rows: int, trained_on: float) -> float:
@@ -127,7 +128,8 @@ class RecallAndPrecision(Target):
         return rows >= 2 * (self.positives + sample_sizes.first_training_rows(rows))
 
     def share_sent(self, guesses: Array, margins: Array, labels: Array) -> float:
-        score, found = scores(guesses, margins), int(labels.sum())
+        score = scores(guesses, margins)
+        found = int(labels.sum())
         if not 0 < found < len(labels):
             return 1.0
         low = np.quantile(score[labels == YES], (1 - self.recall) / 3) if self.recall < 1 else -math.inf
@@ -151,7 +153,8 @@ class RecallAndPrecision(Target):
         The sample counts up to its last wanted positive. A row without a score is neither dropped nor accepted.
         """
         end = np.flatnonzero(sample.truths == YES)[self.positives - 1] + 1
-        is_yes, score = sample.truths[:end] == YES, scores(sample.guesses, sample.margins)[:end]
+        is_yes = sample.truths[:end] == YES
+        score = scores(sample.guesses, sample.margins)[:end]
         low, high = -math.inf, math.inf
         if self.recall < 1:
             of_positives = np.where(np.isnan(score), math.inf, score)[is_yes]

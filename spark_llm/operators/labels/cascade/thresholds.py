@@ -27,7 +27,9 @@ def keep_above(wrong: Sequence[float], draws: int, error_rate: float, risk: floa
 
 
 def drop_below(positives: Sequence[float], recall: float, risk: float) -> float:
-    return -_after(sorted((-score for score in positives), reverse=True), most_misses(len(positives), 1 - recall, risk))
+    """Returns the score below which rows may be dropped, from the scores of the sample's positives."""
+    negated = sorted((-score for score in positives), reverse=True)
+    return -_after(negated, most_misses(len(positives), 1 - recall, risk))
 
 
 def accept_above(negatives: Sequence[float], positives: int, recall: float, precision: float, risk: float) -> float:
@@ -52,4 +54,8 @@ def draws_needed(rate: float, risk: float) -> int:
 
 def _after(falling: Sequence[float], allowed: int) -> float:
     """Returns the score that at most `allowed` of these lie strictly above."""
-    return math.inf if allowed < 0 else falling[allowed] if allowed < len(falling) else -math.inf
+    if allowed < 0:
+        return math.inf
+    if allowed < len(falling):
+        return falling[allowed]
+    return -math.inf

@@ -67,7 +67,8 @@ def detached(frame: DataFrame, level: StorageLevel) -> DataFrame:
         return copy
     if frame.sparkSession.version.startswith("3."):
         return _as_view(frame.persist(level), _new_name())
-    leave_to_server_at_exit(copy := frame.localCheckpoint(storageLevel=level))
+    copy = frame.localCheckpoint(storageLevel=level)
+    leave_to_server_at_exit(copy)
     return copy
 
 

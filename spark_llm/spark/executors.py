@@ -48,8 +48,9 @@ def read_layout(spark: SparkSession, cluster: ClusterSettings) -> Layout:
 
         # A range has one partition for each core of the cluster.
         last = spark.range(1 << 16).select(functions.spark_partition_id().alias("part")).tail(1)[0].part
-        cores = min(cluster.executor_cores or last + 1, last + 1)
-        executors = math.ceil((last + 1) / cores)
+        total_cores = last + 1
+        cores = min(cluster.executor_cores or total_cores, total_cores)
+        executors = math.ceil(total_cores / cores)
         return Layout(executors, cores, executors * cluster.slots(cores))
     listed = spark_internals.executor_cores(spark)
     sizes = [cores for name, cores in listed.items() if cluster.manager == "local" or name != "driver"]

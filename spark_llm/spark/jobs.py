@@ -105,7 +105,10 @@ def cancelled_on_error(spark: SparkSession) -> Iterator[None]:
     """Cancels the jobs that the block has started if it raises, since a notebook's interrupt only ends the wait."""
     tag = f"spark-llm-{secrets.token_hex(4)}"
     with suppress(Exception):  # a platform may refuse tags
-        spark.addTag(tag) if is_connect(spark) else spark.sparkContext.addJobTag(tag)
+        if is_connect(spark):
+            spark.addTag(tag)
+        else:
+            spark.sparkContext.addJobTag(tag)
     try:
         yield
     except BaseException:
@@ -114,7 +117,10 @@ def cancelled_on_error(spark: SparkSession) -> Iterator[None]:
         raise
     finally:
         with suppress(Exception):
-            spark.removeTag(tag) if is_connect(spark) else spark.sparkContext.removeJobTag(tag)
+            if is_connect(spark):
+                spark.removeTag(tag)
+            else:
+                spark.sparkContext.removeJobTag(tag)
 
 
 def run_tasks(
@@ -153,7 +159,8 @@ def run_tasks(
 
     with Background(spark, description) as background:
         future = background.submit(with_frame if is_connect(spark) else with_rdd)
-        began, has_begun = time.monotonic(), False
+        began = time.monotonic()
+        has_begun = False
         while not future.done():
             time.sleep(0.02)
             waited = time.monotonic() - began
@@ -162,8 +169,9 @@ def run_tasks(
                 if waited > timeout or not has_begun:
                     raise NoSlots
         results = [pickle.loads(result) for result in future.result()]
-    for error in (result for result in results if isinstance(result, SparkLLMError)):
-        raise error
+    for result in results:
+        if isinstance(result, SparkLLMError):
+            raise result
     if missing := [result for result in results if isinstance(result, str)]:
         raise MissingPackages(
             f"{missing[0]} Install spark-llm-batch {__version__} on the executors, or ship an environment that has "
@@ -181,7 +189,8 @@ def _or_its_error(function: Callable[[], Any]) -> Any:
 
 def _self_contained(payload: bytes) -> Callable[[], bytes]:
     """Returns a task that an executor can load without spark_llm, so that it can say what it lacks."""
-    modules, version = _NEEDED_MODULES, __version__
+    modules = _NEEDED_MODULES
+    version = __version__
 
     def task() -> bytes:
         import importlib.util
@@ -197,7 +206,8 @@ def _self_contained(payload: bytes) -> Callable[[], bytes]:
             return pickle.dumps(pickle.loads(payload)())
         from pyspark import BarrierTaskContext, TaskContext
 
-        if isinstance(context := TaskContext.get(), BarrierTaskContext):
+        context = TaskContext.get()
+        if isinstance(context, BarrierTaskContext):
             context.allGather("")  # the other tasks wait for every one
         return pickle.dumps(f"{sys.executable} on {socket.gethostname()} {problem}.")
 
@@ -212,7 +222,8 @@ def only_on_this_release(function: Callable[[Any], Any]) -> Callable[[Any], Any]
     """Wraps a function, so that an executor with another release says so before it fails to unpickle our classes."""
     from pyspark import cloudpickle
 
-    payload, version = cloudpickle.dumps(function), __version__
+    payload = cloudpickle.dumps(function)
+    version = __version__
     message = other_release("This executor has spark_llm {}")
 
     def checked(argument: Any) -> Any:
@@ -235,7 +246,8 @@ def on_each_executor(
     timeout: float | None = None,
 ) -> list[Any]:
     """Runs a function in a barrier stage whose tasks land on every executor, and between them see all of its GPUs."""
-    tasks, profile = layout.executors, None
+    tasks = layout.executors
+    profile = None
     if cluster.allows_profiles:
         from pyspark.resource import ResourceProfileBuilder, TaskResourceRequests
 

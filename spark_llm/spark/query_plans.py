@@ -42,7 +42,9 @@ def query_facts(spark: Any, query: int) -> QueryFacts:
     """Reads the plan of the query with this execution id. One that has ended, or cannot be read, may repeat."""
     with suppress(Exception):
         execution = _execution(spark, query)
-        uses, is_sampled, has_limit = Counter[object](), False, False
+        uses: Counter[object] = Counter()
+        is_sampled = False
+        has_limit = False
         for node, name, is_below_a_sort in _physical_nodes(execution.sparkPlan()):
             has_limit |= name.endswith("Limit")
             if name == _RUNS_A_PANDAS_UDF:
@@ -50,7 +52,8 @@ def query_facts(spark: Any, query: int) -> QueryFacts:
                 # Spark copies a UDF into a filter under the same id. SQL's users write the same call twice.
                 for udf in _each(node.udfs()):
                     uses.update([udf.resultId().id(), re.sub(r"#\d+", "", udf.toString())])
-        return QueryFacts(execution.id(), is_sampled or max(uses.values(), default=2) > 1, has_limit)
+        may_repeat = is_sampled or not uses or max(uses.values()) > 1
+        return QueryFacts(execution.id(), may_repeat, has_limit)
     return QueryFacts()
 
 
@@ -65,7 +68,8 @@ def stage_facts(spark: Any, stage: int) -> StageFacts | None:
         ]
         # One step of the plan makes two RDDs, which share its scope.
         udfs = {info.scope().get().id(): info.numPartitions() for info in of_udfs}
-        rdd, tasks = found.rdd().id(), found.latestInfo().numTasks()
+        rdd = found.rdd().id()
+        tasks = found.latestInfo().numTasks()
         first = min((info.id() for info in of_udfs), default=rdd)
         return StageFacts(found.firstJobId(), rdd, found.numPartitions(), tasks, first, tuple(udfs.values()))
     return None

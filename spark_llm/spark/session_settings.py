@@ -40,11 +40,10 @@ def for_planning(spark: SparkSession) -> dict[str, str]:
 
 
 def for_requests(request_bytes: float, tasks: int) -> dict[str, str]:
+    rows_that_fit = int(_BATCH_BYTES / max(1, request_bytes))
     return {
         # No request leaves until its whole Arrow batch has reached Python.
-        "spark.sql.execution.arrow.maxRecordsPerBatch": str(
-            max(2, min(2000, int(_BATCH_BYTES / max(1, request_bytes))))
-        ),
+        "spark.sql.execution.arrow.maxRecordsPerBatch": str(max(2, min(2000, rows_that_fit))),
         # The default of 100 leaves a few partitions a tenth apart in size, and the largest sets the time. Many
         # partitions even out by themselves, and their samples must fit on the driver.
         "spark.sql.execution.rangeExchange.sampleSizePerPartition": str(max(20, min(2000, _SAMPLES // tasks))),
@@ -53,7 +52,10 @@ def for_requests(request_bytes: float, tasks: int) -> dict[str, str]:
 
 @contextmanager
 def tuned(spark: SparkSession, settings: Mapping[str, str]) -> Iterator[None]:
-    """Sets them for the block. Of overlapping blocks' numbers the least holds, since it is safe for all."""
+    """Applies the settings for the length of the block.
+
+    Where overlapping blocks want different numbers, the least holds, since it is safe for all.
+    """
     with _lock:
         for name, value in settings.items():
             _want(spark, name, [*_wanted[id(spark), name], value])
@@ -70,7 +72,8 @@ def tuned(spark: SparkSession, settings: Mapping[str, str]) -> Iterator[None]:
 def _want(spark: SparkSession, name: str, values: list[str]) -> None:
     """Notes the values that the running blocks want for a setting, and gives the session the one that then holds."""
     key = id(spark), name
-    before, after = _holding(_wanted[key]), _holding(values)
+    before = _value_in_force(_wanted[key])
+    after = _value_in_force(values)
     _wanted[key] = values
     if after is None:
         del _wanted[key]
@@ -87,7 +90,8 @@ def _want(spark: SparkSession, name: str, values: list[str]) -> None:
             _originals[key] = original
 
 
-def _holding(values: list[str]) -> str | None:
+def _value_in_force(values: list[str]) -> str | None:
+    """Returns the least of the wanted values if all are numbers, and else the latest."""
     if not values:
         return None
     return min(values, key=int) if all(map(str.isdigit, values)) else values[-1]

@@ -90,7 +90,9 @@ class ClusterSettings:
         master = self.conf.get("spark.master", "")
         if self.manager == "local":
             threads = re.match(r"local\[(\d+|\*)", master)
-            return 1 if not threads else os.cpu_count() if threads[1] == "*" else int(threads[1])
+            if not threads:
+                return 1
+            return os.cpu_count() if threads[1] == "*" else int(threads[1])
         if cores := self.number("spark.executor.cores"):
             return int(cores)
         if shape := re.match(r"local-cluster\[\s*\d+\s*,\s*(\d+)", master):
@@ -128,12 +130,18 @@ class ClusterSettings:
 
     @property
     def likely_executors(self) -> int | None:
-        """A standalone master gives what it has, up to a cap, and ignores spark.executor.instances."""
+        """How many executors to expect, or None if the settings do not say.
+
+        A standalone master gives what it has, up to a cap, and ignores spark.executor.instances.
+        """
         if self.promised_executors:
             return self.promised_executors
-        cores, cap = self.number("spark.executor.cores"), self.number("spark.cores.max")
+        cores = self.number("spark.executor.cores")
+        cap = self.number("spark.cores.max")
         limits = [int(cap // cores)] if cap and cores else []
-        if shape := re.findall(r"\d+", "".join(re.findall(r"local-cluster\[.*", self.conf.get("spark.master", "")))):
+        master = self.conf.get("spark.master", "")
+        local_cluster = "".join(re.findall(r"local-cluster\[.*", master))
+        if shape := re.findall(r"\d+", local_cluster):
             workers, worker_cores, memory = map(int, shape)
             by_memory = (memory << 20) // (self.size("spark.executor.memory") or 1 << 30)
             limits.append(workers * int(min(worker_cores // (cores or worker_cores), by_memory)))

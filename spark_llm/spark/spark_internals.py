@@ -70,7 +70,8 @@ def names_in(spark: Any, path: str) -> list[str]:
     if not file_system.exists(folder):
         return []
     # S3's connector gives an array of its own kind of status, for which Py4J finds no method.
-    hadoop, found = spark._jvm.org.apache.hadoop.fs, file_system.listStatus(folder)
+    hadoop = spark._jvm.org.apache.hadoop.fs
+    found = file_system.listStatus(folder)
     statuses = spark.sparkContext._gateway.new_array(hadoop.FileStatus, len(found))
     spark._jvm.System.arraycopy(found, 0, statuses, 0, len(found))
     paths = hadoop.FileUtil.stat2Paths(statuses)
@@ -130,7 +131,8 @@ def persist_rows(frame: Any, level: Any, *, keep_lineage: bool) -> tuple[Any, An
 
     localCheckpoint makes such a copy. But it always cuts the lineage, and before Spark 4 it takes no storage level.
     """
-    spark, (rows, schema) = frame.sparkSession, planned_rows(frame)
+    spark = frame.sparkSession
+    rows, schema = planned_rows(frame)
     # Java's serializer holds the last hundred rows while it reads or writes, which is gigabytes of images. For an
     # RDD that is tagged as holding bytes, Spark takes Kryo, which holds one.
     rdd = rows.retag(spark._jvm.java.lang.Class.forName("[B"))
@@ -162,7 +164,10 @@ def flush_worker_output() -> None:
     frame = inspect.currentframe()
     while frame and not (frame.f_globals.get("__name__") == "pyspark.worker" and "outfile" in frame.f_locals):
         frame = frame.f_back
-    if frame and hasattr(output := frame.f_locals["outfile"], "flush"):
+    if frame is None:
+        return
+    output = frame.f_locals["outfile"]
+    if hasattr(output, "flush"):
         try:
             output.flush()
         except ConnectionError:

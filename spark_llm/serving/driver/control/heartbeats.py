@@ -39,12 +39,17 @@ class Heartbeats:
             known = self._registry.entries.get(status.instance)
             if known and any(status.counts.total.get(name, 0) < n for name, n in known.status.counts.total.items()):
                 return  # overtaken by a later one
-            if known and is_beat and known.status.state == "stopped" != status.state:
+            if known and is_beat and known.status.state == "stopped" and status.state != "stopped":
                 return
             self._add_counts(status.counts, known.status.counts if known else None)
             status.log = status.log or (known.status.log if known else "")
-            beat = (round, True) if is_beat else (known.round, known.is_beating) if known else (None, False)
-            self._registry.put(Entry(status, time.monotonic(), *beat))
+            if is_beat:
+                entry = Entry(status, time.monotonic(), round, is_beating=True)
+            elif known:
+                entry = Entry(status, time.monotonic(), known.round, known.is_beating)
+            else:
+                entry = Entry(status, time.monotonic())
+            self._registry.put(entry)
             if self.placement.has_groups and status.peer != (known and known.status.peer):
                 self._round += 1  # its followers wait to hear where it listens
                 self._has_news.notify_all()
@@ -56,8 +61,11 @@ class Heartbeats:
             self._has_news.wait_for(lambda: self.is_stopped or self._round != round, self._registry.interval)
             news = Instructions(self.is_stopped, self._round, self._log_lines, self.ended_calls, self._needs_peers)
             if self.placement.has_groups:
-                news.accepts_peers, news.role = True, self.placement.role_of(executor, statuses := self._by_executor())
-                news.head = head.peer if (head := self.placement.head_of(executor, statuses)) else None
+                statuses = self._by_executor()
+                news.accepts_peers = True
+                news.role = self.placement.role_of(executor, statuses)
+                head = self.placement.head_of(executor, statuses)
+                news.head = head.peer if head else None
             return news
 
     def peers_for(self, executor: str) -> PeerList:
@@ -69,12 +77,16 @@ class Heartbeats:
         with self._lock:
             if helpers := helpers_of(executor, self._by_executor()):
                 self._have_supervisors_listen()
-            peers, interval = [one.peer for one in helpers if one.peer], self._registry.interval
-            return HelperList(peers, _HEARTBEATS_A_LIST * interval if len(peers) == len(helpers) else interval / 10)
+            peers = [one.peer for one in helpers if one.peer]
+            interval = self._registry.interval
+            all_are_listening = len(peers) == len(helpers)
+            seconds_valid = _HEARTBEATS_A_LIST * interval if all_are_listening else interval / 10
+            return HelperList(peers, seconds_valid)
 
     def _have_supervisors_listen(self) -> None:
         if not self._needs_peers:
-            self._needs_peers, self._round = True, self._round + 1
+            self._needs_peers = True
+            self._round += 1
             self._has_news.notify_all()
 
     def add_groups(self, executors: Sequence[str], size: int, patience: float) -> None:
@@ -110,7 +122,8 @@ class Heartbeats:
         """Waits for a fresh heartbeat from every server."""
         with self._lock:
             self._round += 1
-            self._log_lines, wanted = log_lines, self._round
+            self._log_lines = log_lines
+            wanted = self._round
             self._has_news.notify_all()
             self._has_heard.wait_for(lambda: all((entry.round or 0) >= wanted for entry in self._registry.live()), 5)
             self._log_lines = 0
@@ -121,7 +134,8 @@ class Heartbeats:
         A silent one may be beating to a notebook that adopted it.
         """
         with self._lock:
-            self.is_stopped, entries = True, self._registry.entries
+            self.is_stopped = True
+            entries = self._registry.entries
             # A server that is ending sends no heartbeats, so silence proves nothing here.
             waiting = [entry.status.instance for entry in self._registry.live()]
             self._has_news.notify_all()

@@ -35,13 +35,14 @@ def open_link(cluster: ClusterSettings) -> DriverLink | None:
     if cluster.is_connect or not host:
         return None
     bind = host if cluster.manager == "local" else cluster.conf.get("spark.driver.bindAddress", host).strip("[]")
-    key = host, bind, int(cluster.number("spark.llm.driver.port") or 0)
+    port = int(cluster.number("spark.llm.driver.port") or 0)
+    key = host, bind, port
     with _lock:
         if key not in _links:
             try:
-                server = LinkServer(bind, key[2], _secret, _receivers)
+                server = LinkServer(bind, port, _secret, _receivers)
             except OSError as error:
-                place = f"spark.llm.driver.port={key[2]}" if key[2] else f"a port of {bind}"
+                place = f"spark.llm.driver.port={port}" if port else f"a port of {bind}"
                 logger.warning("The driver cannot listen on %s (%s). %s", place, error.strerror, WITHOUT_A_LINK)
                 return None
             threading.Thread(target=server.serve_forever, args=(60,), name="spark-llm-listener", daemon=True).start()

@@ -100,9 +100,9 @@ class Placement:
         heads = [statuses.get(group[0]) for group in self._groups]
         awaits_a_head = any(one is None or one.state in _GONE or not one.takes_requests for one in heads)
         waited = time.monotonic() - self._hopeless_since
-        if (awaits_a_head and waited < self._patience) or (
-            waited < _SECONDS_TO_ENLIST and self.has_unheard_executors(statuses)
-        ):
+        if awaits_a_head and waited < self._patience:
+            return PeerList()
+        if waited < _SECONDS_TO_ENLIST and self.has_unheard_executors(statuses):
             return PeerList()
         failures = [one.trouble for one in servers if one.executor != executor]
         return PeerList(why_none="\n".join(["No other server is left.", *failures[:1]]))

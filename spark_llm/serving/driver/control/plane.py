@@ -84,19 +84,20 @@ class ControlPlane:
                 self._heartbeats.refresh(log_lines)
             else:
                 with suppress(jobs.NoSlots):  # what was last heard will do
-                    self._visit(Inquire(False, log_lines))
+                    self._visit(Inquire(stop=False, log_lines=log_lines))
         return self._heartbeats.statuses()
 
     def stop(self) -> bool:
         """Stops the servers, and returns whether every one has confirmed its end."""
-        heartbeats, is_confirmed = self._heartbeats, True
+        heartbeats = self._heartbeats
+        is_confirmed = True
         self.mark_leases("stopped")
         try:
             # The session may have ended already, and its executors' servers with it.
-            if not spark_internals.is_stopped(self._spark) and not (
-                heartbeats.stop() and self._hears_heartbeats and self._is_surveyed
-            ):
-                self._visit(Inquire(True, 200))
+            if not spark_internals.is_stopped(self._spark):
+                all_heard_from = heartbeats.stop() and self._hears_heartbeats and self._is_surveyed
+                if not all_heard_from:
+                    self._visit(Inquire(stop=True, log_lines=200))
         except Exception as error:
             is_confirmed = False
             logger.warning(
@@ -117,13 +118,18 @@ class ControlPlane:
                 self._spark.conf.set(lease.stopped_conf, state)
 
     def _visit(self, question: Inquire) -> None:
-        layout, visit = self.layout(), partial(tasks.visit, self.leases[-1], question)
+        """Puts a question to the supervisors by small jobs, and records their statuses."""
+        layout = self.layout()
+        visit = partial(tasks.visit, self.leases[-1], question)
+        if not layout.executors:
+            return
         seen: set[str] = set()
-        for _ in range(_ROUNDS_OF_VISITS if layout.executors else 0):
+        for _ in range(_ROUNDS_OF_VISITS):
             visits = jobs.scatter(self._spark, layout, visit, "visit the servers")
             found = {executor for executor, status in visits if status}
-            for status in (status for _, status in visits if status):  # only the first has the new log
-                self._heartbeats.record(status)
+            for _executor, status in visits:  # only an executor's first status has the new log
+                if status:
+                    self._heartbeats.record(status)
             self._heartbeats.mark_stopped({executor for executor, _ in visits} - found)
             seen.update(executor for executor, _ in visits)
             if len(seen) >= layout.executors:
@@ -131,9 +137,11 @@ class ControlPlane:
             layout = replace(layout, slots=2 * layout.slots)
 
     def _keep_up(self) -> None:
-        saved_at, troubles = time.monotonic(), set[str]()
+        saved_at = time.monotonic()
+        troubles: set[str] = set()
         while not self._heartbeats.is_stopped and not spark_internals.is_stopped(self._spark):
-            known, troubles = troubles, {status.trouble for status in self._heartbeats.statuses()}
+            known = troubles
+            troubles = {status.trouble for status in self._heartbeats.statuses()}
             if self._logs and (troubles != known or time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES):
                 self._logs.save()
                 saved_at = time.monotonic()
@@ -157,7 +165,8 @@ class LogFolder:
         self._path = f"{path.rstrip('/')}/{run}"
         self._spool = tempfile.mkdtemp(prefix="spark-llm-logs-")
         self._changed: set[str] = set()
-        self._appending, self._saving = threading.Lock(), threading.Lock()
+        self._appending = threading.Lock()
+        self._saving = threading.Lock()
         Path(self._spool, "model.txt").write_text(f"{model}\n")
         try:
             self._save("model.txt")
@@ -189,7 +198,8 @@ class LogFolder:
             shutil.rmtree(self._spool, ignore_errors=True)
 
     def _save(self, name: str) -> None:
-        source, target = Path(self._spool, name), f"{self._path}/{name}"
+        source = Path(self._spool, name)
+        target = f"{self._path}/{name}"
         if spark_internals.is_connect(self._spark):  # which can write only a folder of parts
             lines = [(line,) for line in source.read_text(errors="replace").splitlines()]
             self._spark.createDataFrame(lines, "value string").coalesce(1).write.mode("overwrite").text(target)

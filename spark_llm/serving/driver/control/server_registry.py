@@ -37,7 +37,9 @@ class Registry:
     def by_executor(self) -> Mapping[str, ServerStatus]:
         """Returns the same as `statuses`, but notices silence up to a second late, so that it is cheap."""
         if time.monotonic() - self._listed_at > 1:
-            self._listed_at, self._by_executor = time.monotonic(), {one.executor: one for one in self.statuses()}
+            now = time.monotonic()
+            self._by_executor = {one.executor: one for one in self.statuses()}
+            self._listed_at = now
         return self._by_executor
 
     @property

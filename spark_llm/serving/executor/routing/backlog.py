@@ -65,7 +65,8 @@ class Backlog:
 
     def was_needed(self) -> bool:
         """Returns whether any request has found the own server full since the last call, or still waits."""
-        was_used, self._has_been_used = self._has_been_used, False
+        was_used = self._has_been_used
+        self._has_been_used = False
         return was_used or bool(self._waiting)
 
     async def send(self, request: Request) -> Reply:
@@ -147,7 +148,8 @@ class Backlog:
         common = body if self._common_start is None else self._common_start
         if not body.startswith(common):
             common = os.path.commonprefix([common, body]) or b""  # noqa: RUF071 - these are no paths
-        self._common_start, end = common, len(common) + _BEGINNING_BYTES
+        self._common_start = common
+        end = len(common) + _BEGINNING_BYTES
         if len(body) <= end:
             return otherwise
         run = hash(body[end - _BEGINNING_BYTES : end])

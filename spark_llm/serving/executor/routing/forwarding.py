@@ -56,7 +56,8 @@ class PeerServer:
         if self._stream is None:
             return None
         reply: asyncio.Future[Reply | None] = asyncio.get_running_loop().create_future()
-        self.open[number := next(self._numbers)] = reply
+        number = next(self._numbers)
+        self.open[number] = reply
         self.tell(Send(number, request))
         try:
             return await reply
@@ -81,7 +82,8 @@ class PeerServer:
     async def _read(self, peer: Peer, key: bytes, greeting: Join | None) -> None:
         if (stream := await peer_links.connect(peer, key)) is None:
             return
-        self._stream, self.was_reached = stream, True
+        self._stream = stream
+        self.was_reached = True
         try:
             if greeting:
                 stream.send(greeting)
@@ -89,7 +91,9 @@ class PeerServer:
                 async for message in stream.receive():
                     self._take(message)
         finally:
-            self.info, self._stream, self.places = None, None, 0
+            self.info = None
+            self._stream = None
+            self.places = 0
             self._on_change()
             for reply in self.open.values():
                 if not reply.done():
@@ -98,7 +102,8 @@ class PeerServer:
 
     def _take(self, message: Message) -> None:
         if isinstance(message, Replied):
-            self.answered += message.reply.status == 200
+            if message.reply.status == 200:
+                self.answered += 1
             if (reply := self.open.get(message.number)) and not reply.done():
                 reply.set_result(message.reply)
         elif isinstance(message, Joined):
@@ -128,10 +133,10 @@ class Peers:
         """Returns the least busy server. None after a short wait, or ServerLostError if waiting is of no use."""
         if not self._lease().may_forward:
             raise ServerLostError("This cluster encrypts its traffic, so rows are not passed on to another server.")
-        ready = [one for peer in self._listed if (one := self._servers.get(peer)) and one.info]
-        if (self._asking is None or self._asking.done()) and (
-            not ready or time.monotonic() - self._asked_at > _LIST_SECONDS
-        ):
+        servers = [self._servers.get(peer) for peer in self._listed]
+        ready = [server for server in servers if server and server.info]
+        is_asking = self._asking is not None and not self._asking.done()
+        if not is_asking and (not ready or time.monotonic() - self._asked_at > _LIST_SECONDS):
             self._asking = asyncio.create_task(self._ask_driver())
         if alike := [one for one in ready if one.info and identity in ("", one.info.loaded)]:
             return min(alike, key=lambda one: len(one.open))
@@ -153,23 +158,27 @@ class Peers:
         """Takes our requests out of their queues, and lets them go idle."""
         for server in self._servers.values():
             server.hang_up()
-        self._servers, self._listed, self._unreachable_since = {}, [], None
+        self._servers = {}
+        self._listed = []
+        self._unreachable_since = None
 
     async def _ask_driver(self) -> None:
-        link, self._asked_at = self._lease().link, time.monotonic()
+        link = self._lease().link
+        self._asked_at = time.monotonic()
         answer = await asyncio.to_thread(link.ask, PeerQuery(self._executor), PeerList) if link else None
         if link is None or (answer is None and not self._listed):
             self._why_none = "Executors cannot reach the driver, so no other server can be found."
             return
         if answer:
-            self._listed, self._why_none = answer.peers, answer.why_none
+            self._listed = answer.peers
+            self._why_none = answer.why_none
         tried = [self._servers.get(peer) for peer in self._listed]
         if any(one and one.was_reached for one in tried) or not tried:
             self._unreachable_since = None
-        elif time.monotonic() - (since := self._unreachable_since or time.monotonic()) > _UNREACHABLE_SECONDS:
+        elif not self._unreachable_since:
+            self._unreachable_since = time.monotonic()
+        elif time.monotonic() - self._unreachable_since > _UNREACHABLE_SECONDS:
             self._why_none = f"No other server can be reached, such as that on {self._listed[0].host}."
-        else:
-            self._unreachable_since = since
         for peer, one in zip(self._listed, tried, strict=True):
             if one is None or one.reading.done():
                 self._servers[peer] = PeerServer(peer, link.secret, Join())

@@ -38,12 +38,17 @@ class OwnServer:
 
     async def ready(self) -> int:
         keeper = self._keeper
-        if (generation := await keeper.ready()) != self._generation:
-            connection, limiter = Connection(keeper.address), self.dispatcher.limiter
-            self._generation, self._batcher = generation, Batcher(connection.post, keeper.info, self._counts, limiter)
-            self._connection, self._window = connection, Window(keeper.info)
+        generation = await keeper.ready()
+        if generation != self._generation:
+            connection = Connection(keeper.address)
+            limiter = self.dispatcher.limiter
+            self._batcher = Batcher(connection.post, keeper.info, self._counts, limiter)
+            self._generation = generation
+            self._window = Window(keeper.info)
+            self._connection = connection
             limiter.resize(keeper.info.window)
-            self._closing.add(closing := asyncio.create_task(self._close_after(generation, connection)))
+            closing = asyncio.create_task(self._close_after(generation, connection))
+            self._closing.add(closing)
             closing.add_done_callback(self._closing.discard)
         return generation
 

@@ -115,7 +115,8 @@ class Router:
                 if keeper.error is None:
                     raise
                 # The cause and its fix stay the last lines.
-                (what, *cause), why_alone = str(keeper.error).split("\n"), str(none_left).split("\n")[0]
+                what, *cause = str(keeper.error).split("\n")
+                why_alone = str(none_left).split("\n")[0]
                 raise type(keeper.error)("\n".join([f"{what} {why_alone}", *cause])) from None
             if peer and (result := await of_peer(peer)) is not None:
                 return result

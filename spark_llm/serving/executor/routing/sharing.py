@@ -57,11 +57,14 @@ class Helpers:
 
     def update(self, *, has_backlog: bool) -> None:
         """Tells the helpers whether room is needed, and connects to them if it is."""
-        now, lease = time.monotonic(), self._keeper.lease
+        now = time.monotonic()
+        lease = self._keeper.lease
         if has_backlog:
             if self._waiting_since:
                 self.backlog_seconds += now - self._last_waited_at
-            self._waiting_since, self._last_waited_at = self._waiting_since or now, now
+            else:
+                self._waiting_since = now
+            self._last_waited_at = now
         elif now - self._last_waited_at > _SECONDS_BEFORE_LETTING_GO:
             self._waiting_since = None
         waited = self._last_waited_at - self._waiting_since if self._waiting_since else 0
@@ -80,7 +83,8 @@ class Helpers:
                 self._servers.pop(peer).hang_up()
 
     def hang_up(self) -> None:
-        servers, self._servers, self._waiting_since = self._servers, {}, None
+        servers, self._servers = self._servers, {}
+        self._waiting_since = None
         for server in servers.values():
             server.hang_up()
 
@@ -130,6 +134,7 @@ class Guests:
         asking = [stream for stream, need in self._needs.items() if need.is_needed and need.model == model]
         shares = {stream: (places + at) // len(asking) for at, stream in enumerate(asking)}
         for stream in self._needs:
-            if (share := shares.get(stream, 0)) != self._offered.get(stream, 0):
+            share = shares.get(stream, 0)
+            if share != self._offered.get(stream, 0):
                 self._offered[stream] = share
                 stream.send(Room(share))

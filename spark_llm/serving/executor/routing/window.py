@@ -52,11 +52,14 @@ class Window:
 
     def observe(self, now: float, metrics: Mapping[str, float], answered: int, in_flight: int) -> None:
         """Takes a sample of the engine's metrics. `answered` counts all requests so far."""
-        running, waiting = metrics.get("num_requests_running", 0), metrics.get("num_requests_waiting", 0)
+        running = metrics.get("num_requests_running", 0)
+        waiting = metrics.get("num_requests_waiting", 0)
         tokens_done = metrics.get("prompt_tokens", 0) + metrics.get("generation_tokens", 0)
         self.waiting_share = waiting / (running + waiting) if waiting and tokens_done > self._tokens_done else 0.0
         pace = (answered - self._answered) / max(now - self._sampled_at, 1e-3)
-        self._sampled_at, self._answered, self._tokens_done = now, answered, tokens_done
+        self._sampled_at = now
+        self._answered = answered
+        self._tokens_done = tokens_done
         # With fewer in flight, what the engine runs shows only what it was given.
         is_binding = 2 * in_flight >= min(self.size, self._info.window)
         self._idle_samples = 0 if in_flight or pace else self._idle_samples + 1

@@ -40,7 +40,8 @@ async def ensure(
 ) -> AsyncIterator[SupervisorClient]:
     """Yields a client once a server is ready, and starts what is not running."""
     sender = sender or Sender()
-    client = SupervisorClient(lease, executor, sender, *await _greet(lease, executor, sender, needs_own))
+    stream, ready = await _greet(lease, executor, sender, needs_own)
+    client = SupervisorClient(lease, executor, sender, stream, ready)
     try:
         yield client
     finally:
@@ -72,7 +73,9 @@ class SupervisorClient:
     """If the supervisor dies, a new one is started and gets the unanswered requests."""
 
     def __init__(self, lease: Lease, executor: Executor, sender: Sender, stream: MessageStream, ready: Ready) -> None:
-        self.address, self.status, self.info = ready.address, ready.status, ready.info
+        self.address = ready.address
+        self.status = ready.status
+        self.info = ready.info
         self.room_elsewhere = 0
         self._lease = lease
         self._executor = executor
@@ -113,7 +116,8 @@ class SupervisorClient:
                         continue
                     assert isinstance(message, Replied)
                     takeovers = 0
-                    if not (reply := self._open.pop(message.number)[1]).done():
+                    _, reply = self._open.pop(message.number)
+                    if not reply.done():
                         reply.set_result(message.reply)
                 await self._stream.close()
                 self._stream = (await _greet(self._lease, self._executor, self._sender, False))[0]
@@ -129,11 +133,13 @@ class SupervisorClient:
 
 async def _greet(lease: Lease, executor: Executor, sender: Sender, needs_own: bool) -> tuple[MessageStream, Ready]:
     for _ in range(_TAKEOVERS):
-        stream, answer = await connect_or_start(lease, executor), None
+        stream = await connect_or_start(lease, executor)
+        answer = None
         try:
             stream.send(Hello(pickle.dumps(lease), sender, needs_own))
             async with aclosing(stream.receive()) as messages:
-                if isinstance(answer := await anext(messages, None), Ready):
+                answer = await anext(messages, None)
+                if isinstance(answer, Ready):
                     return stream, answer
         finally:
             if answer is None:

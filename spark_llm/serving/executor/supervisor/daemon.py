@@ -145,7 +145,8 @@ class Supervisor:
         self._ending.set()
 
     def _traffic(self) -> Traffic:
-        dispatcher, tasks = self._router.own.dispatcher, len(self._senders) + len(self._joined)
+        dispatcher = self._router.own.dispatcher
+        tasks = len(self._senders) + len(self._joined)
         in_flight = dispatcher.limiter.in_flight
         return Traffic(tasks, bool(self._reading), in_flight, dispatcher.answered, dispatcher.poison_rows)
 
@@ -172,7 +173,8 @@ class Supervisor:
         try:
             async for message in stream.receive():
                 if isinstance(message, Send):
-                    self._request_bytes += (size := len(message.request.body))
+                    size = len(message.request.body)
+                    self._request_bytes += size
                     sending[message.number] = loop.create_task(reply(message.number, message.request)), size
                     while self._request_bytes > MAX_REQUEST_BYTES and sending and not stream.is_hung_up():
                         self._has_room.clear()
@@ -180,8 +182,9 @@ class Supervisor:
                             await asyncio.wait_for(self._has_room.wait(), 0.5)
                 elif isinstance(message, Withdraw):
                     if withdrawn := sending.pop(message.number, None):
-                        withdrawn[0].cancel()
-                        self._release(withdrawn[1])
+                        task, size = withdrawn
+                        task.cancel()
+                        self._release(size)
                 elif isinstance(message, NeedsRoom):
                     self._router.guests.note(stream, message)
                 elif isinstance(message, Report):
@@ -199,7 +202,8 @@ class Supervisor:
                         self._senders[stream] = message.sender
                         if message.sender.call:
                             self._reading.add(stream)
-                    work.add(task := loop.create_task(self._answer(stream, message)))
+                    task = loop.create_task(self._answer(stream, message))
+                    work.add(task)
                     task.add_done_callback(work.discard)
         finally:
             # The task ended or was killed. Closing its requests takes them out of the server's queue.
@@ -295,7 +299,8 @@ class Supervisor:
         asyncio.get_running_loop().call_later(1, self._show_life)
 
     async def _watch_executor(self) -> None:
-        reaper, touched_at = os.getppid(), time.monotonic()
+        reaper = os.getppid()
+        touched_at = time.monotonic()
         while self._executor.is_alive() and os.getppid() == reaper and self._folder.is_ours():
             if self._keeper.state == "idle":
                 self._router.cache.clear()
@@ -346,7 +351,8 @@ class Supervisor:
         if self._role and told.role != self._role:  # it was given up for lost. Its tasks will start a new supervisor
             self._ending.set()
         elif told.role and not self._role:
-            self._role, self._router.has_own_server = told.role, told.role.rank == 0
+            self._role = told.role
+            self._router.has_own_server = told.role.rank == 0
             if told.role.rank:
                 self._follower = Follower(self._launcher, told.role.rank, lambda: self._told.head)
                 self._following = asyncio.create_task(self._follower.run())
@@ -366,7 +372,10 @@ class Supervisor:
         return await asyncio.to_thread(link.ask, message, Instructions, timeout) if link else None
 
     def _status(self, log_lines: int = 0, new_log_bytes: int = 0) -> ServerStatus:
-        keeper, launcher, ours, traffic = self._keeper, self._launcher, self._counts, self._traffic()
+        keeper = self._keeper
+        launcher = self._launcher
+        counts = self._counts
+        traffic = self._traffic()
         server = self._follower if self._follower and not self._ending.is_set() else keeper
         status = ServerStatus(
             instance=self._instance,
@@ -374,7 +383,7 @@ class Supervisor:
             host=self._executor.host,
             state=server.state,
             info=server.info,
-            counts=Counts({**ours.total, **self._server_counts}, ours.by_call, ours.examples),
+            counts=Counts({**counts.total, **self._server_counts}, counts.by_call, counts.examples),
             gpus=launcher.gpus,
             tasks=len(self._senders),
             log=launcher.log.tail(log_lines),
@@ -390,9 +399,12 @@ class Supervisor:
             backlog_seconds=self._router.backlog_seconds,
         )
         if engine := launcher.engine:
-            status.progress, status.pid, status.capacity = engine.progress, engine.pid, engine.launch.capacity
+            status.progress = engine.progress
+            status.pid = engine.pid
+            status.capacity = engine.launch.capacity
         if engine and status.takes_requests:
-            status.url, status.socket = engine.launch.public_url, engine.launch.address.socket
+            status.url = engine.launch.public_url
+            status.socket = engine.launch.address.socket
             is_public = any(self._lease.spec.engine_args.get(name) is not None for name in ("host", "port"))
             if is_public and engine.launch.address.api_key == launcher.own_key:
                 status.api_key = launcher.own_key

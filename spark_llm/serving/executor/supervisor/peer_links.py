@@ -39,8 +39,11 @@ async def connect(peer: Peer, key: bytes) -> MessageStream | None:
 async def _proven(
     reader: asyncio.StreamReader, writer: asyncio.StreamWriter, key: bytes, side: bytes, other_side: bytes
 ) -> MessageStream | None:
+    """Does the handshake. Returns the stream, or closes it and returns None if the other side proves no key."""
+
     async def exchange() -> bool:
-        writer.write(ours := secrets.token_bytes(_NONCE_BYTES))
+        ours = secrets.token_bytes(_NONCE_BYTES)
+        writer.write(ours)
         theirs = await reader.readexactly(_NONCE_BYTES)
         writer.write(hmac.digest(key, b"peer " + side + theirs + ours, "sha256"))
         wanted = hmac.digest(key, b"peer " + other_side + ours + theirs, "sha256")

@@ -169,7 +169,8 @@ class MessageStream:
     def send(self, message: Message) -> None:
         if not self._outgoing:
             asyncio.get_running_loop().call_later(_GATHER_SECONDS, self._flush)
-        self._outgoing.append(encoded := msgspec.Raw(_encode(message)))
+        encoded = msgspec.Raw(_encode(message))
+        self._outgoing.append(encoded)
         self._outgoing_bytes += len(encoded)
         if self._outgoing_bytes > _BLOCK_BYTES:
             self._flush()
@@ -191,7 +192,8 @@ class MessageStream:
                     self._incoming.extend(self._decode(await self._reader.readexactly(length)))
                 except (asyncio.IncompleteReadError, OSError, msgspec.DecodeError):
                     return
-            if isinstance(message := self._incoming.popleft(), Failed):
+            message = self._incoming.popleft()
+            if isinstance(message, Failed):
                 raise ERRORS_BY_NAME[message.kind](message.message)
             yield message
 
@@ -206,4 +208,5 @@ class MessageStream:
     def _flush(self) -> None:
         if self._outgoing and not self._writer.is_closing():
             self._writer.write(framed(self._outgoing))
-        self._outgoing, self._outgoing_bytes = [], 0
+        self._outgoing = []
+        self._outgoing_bytes = 0

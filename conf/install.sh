@@ -78,3 +78,8 @@ fi
 # vLLM pins torch and much else, so it lives apart.
 environment vllm
 "$root/vllm/bin/pip" install "$vllm"
+# Without prebuilt kernels, the first start compiles them for up to ten minutes.
+if compgen -G "$root/vllm/lib/*/site-packages/vllm/entrypoints/cli/download_kernels.py" >/dev/null; then
+    "$root/vllm/bin/vllm" download-kernels ||
+        echo "install.sh: the prebuilt kernels could not be fetched, so vLLM will compile its own as it starts." >&2
+fi

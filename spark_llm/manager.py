@@ -21,6 +21,7 @@ from spark_llm.serving.driver.checks.report import CheckReport
 from spark_llm.serving.driver.control import listener
 from spark_llm.serving.driver.fleet import Fleet
 from spark_llm.serving.driver.preflight import CHECK_NAMES, preflight
+from spark_llm.serving.executor.host.adapters import as_engine_args
 from spark_llm.serving.spec import SECRET_NAME, Lease, ServerSpec
 from spark_llm.spark import spark_internals
 from spark_llm.spark.executors import read_settings
@@ -75,7 +76,8 @@ class ServerManager(Verbs):
     `engine_args` takes any option of `vllm serve`, and `env` the server's variables. `python` is the
     interpreter that has vLLM, and `command` stands in for `vllm serve`. With `on_demand`, an executor starts
     its server at its first task, which allows dynamic allocation. With `executors_per_server`, one server spans that
-    many executors. `log_dir` keeps the servers' whole logs. docs/api.md has the rest.
+    many executors. `log_dir` keeps the servers' whole logs. `adapters` has a name for each LoRA adapter's folder or
+    repository. docs/api.md has the rest.
 
         with ServerManager(spark, "Qwen/Qwen3-8B", engine_args={"max_model_len": 8192}) as llm:
             df.withColumn("answer", llm.udf()("prompt")).show()
@@ -97,6 +99,7 @@ class ServerManager(Verbs):
         idle_timeout: float | None = 1800.0,
         stall_timeout: float = 120.0,
         skip_checks: Collection[str] = (),
+        adapters: Mapping[str, str | os.PathLike[str]] | None = None,
         **misplaced: Any,
     ) -> None:
         for name, value in misplaced.items():
@@ -134,9 +137,10 @@ class ServerManager(Verbs):
             raise ConfigError(
                 f"There is no check {name!r}.{did_you_mean(name, CHECK_NAMES)} Checks: {', '.join(CHECK_NAMES)}."
             )
+        options = {_option_name(name): value for name, value in (engine_args or {}).items()}
         spec = ServerSpec(
             model=os.fspath(model),
-            engine_args={_option_name(name): value for name, value in (engine_args or {}).items()},
+            engine_args={**options, **as_engine_args(adapters, options, os.fspath(model))},
             env={name: str(value) for name, value in (env or {}).items()},
             python=None if python is None else os.fspath(python),
             command=None if command is None else tuple(map(str, command)),
@@ -178,7 +182,9 @@ class ServerManager(Verbs):
         self._backend = ManagedBackend(spark, found.lease, fleet)
         if backend.fleet and backend.fleet is not fleet:
             backend.fleet.control.mark_leases("started again")
-        if not self._on_demand:
+        if self._on_demand:
+            fleet.say_if_gpus_are_promised()
+        else:
             try:
                 fleet.start_servers(found.layout)
             except BaseException as error:
@@ -276,6 +282,7 @@ class ServerManager(Verbs):
             may_forward=shares_work or spec.group_size > 1,
             shares_work=shares_work,
             is_on_demand=self._on_demand,
+            reserved=Fleet.reserved_bytes(application),
         )
         listener.receive(lease.link, lambda message: Instructions())
         return spark, cluster, lease

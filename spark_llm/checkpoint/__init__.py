@@ -7,7 +7,8 @@ Format 3
     PATH/spark-llm-format-3/TASK/TIME-SUFFIX-of-TASK-use-VARIANT-SOURCE/part-*.parquet
     PATH/spark-llm-format-3/TASK/TIME-SUFFIX-open-CALL/part-*.parquet
 
-TASK is the start of the hash of everything but the row, and TIME is in UTC.
+TASK is the start of the hash of everything but the row, and TIME is in UTC. The server's adapters are not in it, since
+a record has its own adapter among its `conditions`. Release 0.1.0 hashed them in, and such a task is carried on.
 
 A `use` folder has the description that `tasks()` shows, and in `older_tasks` the tasks of older formats that `forget`
 deletes with it. Its name has hashes of what else is known of the weights, and of an Endpoint's URLs. After `-of-`,

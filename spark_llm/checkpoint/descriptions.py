@@ -25,7 +25,7 @@ from spark_llm.serving.driver.backends import Deployment
 from spark_llm.serving.spec import SECRET_NAME
 from spark_llm.serving.vllm.identity import options_that_count
 from spark_llm.spark.file_system import files_under
-from spark_llm.transport.messages import SIMULATED
+from spark_llm.transport.messages import OF_FILES, SIMULATED, ServerInfo
 
 COLUMNS = dict.fromkeys(("verb", "model", "commit", "template", "options", "engine_args"), "string")
 OLDER_TASKS = "older_tasks"
@@ -49,11 +49,17 @@ class Use:
     """The task under which this one is listed: itself, or the one that it is a stage of. Release 0.1.0 wrote none."""
 
     @classmethod
-    def new(cls, recipe: Recipe, deployment: Deployment) -> Use:
+    def new(cls, folder: Folder, recipe: Recipe, deployment: Deployment) -> Use:
         info, urls = deployment.info, deployment.unverified_urls
-        adapter = dict(info.adapters).get(recipe.options.get("adapter") or "")
+        versions = dict(info.adapters)
+        if earlier_identity(folder, recipe, info):  # the adapters' files are in that
+            versions = {name: version for name, version in versions.items() if not version.startswith(OF_FILES)}
+        adapter: object = versions.get(recipe.options.get("adapter") or "")
+        if "adapter" in recipe.per_row:
+            adapter = sorted(version for version in versions.values() if version.startswith(OF_FILES)) or None
         variant = SIMULATED if info.is_simulated else digest([info.variant, adapter])
-        entry = (recipe.stage_of or recipe).fingerprint(info.identity)[:TASK_NAME_LENGTH]
+        listed = recipe.stage_of or recipe
+        entry = listed.fingerprint(earlier_identity(folder, listed, info) or info.identity)[:TASK_NAME_LENGTH]
         return cls(new_name(), variant, digest(urls) if urls else _NAMED, entry)
 
     @classmethod
@@ -65,6 +71,11 @@ class Use:
     def __str__(self) -> str:
         entry = f"-of-{self.entry}" if self.entry else ""
         return f"{self.time}{entry}-use-{self.variant}-{self.source}"
+
+
+def earlier_identity(folder: Folder, recipe: Recipe, info: ServerInfo) -> str | None:
+    """Returns the model's identity with its adapters, if the folder has the recipe's task under that."""
+    return next((one for one in info.identities_with_adapters if folder.has(recipe.fingerprint(one))), None)
 
 
 def described(recipe: Recipe, deployment: Deployment, about: Mapping[str, Any]) -> dict[str, str | None]:

@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, nullcontext
 from pyspark.sql import Column, DataFrame
 
 from spark_llm.requests.frames.parts import Part, RowValues
+from spark_llm.requests.recipe import Recipe
 from spark_llm.spark import executor_copies
 from spark_llm.spark.workspace import Workspace
 
@@ -24,6 +25,10 @@ class Store:
         self._workspace = workspace
         self._call = call
         self._records: defaultdict[Part, list[DataFrame]] = defaultdict(list)
+
+    def earlier_identity(self, recipe: Recipe) -> str | None:
+        """Returns the model's identity with its adapters, if an earlier release began the recipe's task under that."""
+        return None
 
     def earlier_keys(self, part: Part, values: RowValues) -> Column | None:
         """Returns an array of the keys under which older formats may hold a row's answer."""

@@ -24,6 +24,7 @@ from spark_llm.log import logger
 from spark_llm.requests.frames import inputs
 from spark_llm.requests.frames.columns import RECORD
 from spark_llm.requests.frames.parts import Part, RowValues
+from spark_llm.requests.recipe import Recipe
 from spark_llm.serving.driver.backends import Deployment
 from spark_llm.spark import executor_copies, file_system
 from spark_llm.spark.frames import union
@@ -61,7 +62,7 @@ class _Task:
     def __init__(self, folder: Folder, part: Part, deployment: Deployment) -> None:
         self.part = part
         self.commits = Commits(folder, part.task)
-        self.use = Use.new(part.recipe, deployment)
+        self.use = Use.new(folder, part.recipe, deployment)
         self.earlier_uses = Use.all_of(folder, part.task)
         self.real_uses = [use for use in self.earlier_uses if use.variant != SIMULATED]
         self.open_calls = {name.rpartition("-")[2]: name for name in folder.in_task(part.task) if _OPEN in name}
@@ -110,6 +111,9 @@ class CheckpointStore(Store):
         self._sources: defaultdict[Part, list[older_formats.Source]] = defaultdict(list)
         self._committed: defaultdict[Part, list[str]] = defaultdict(list)
         workspace.elsewhere = self._kept
+
+    def earlier_identity(self, recipe: Recipe) -> str | None:
+        return descriptions.earlier_identity(self._folder, recipe, self._deployment.info)
 
     def earlier_keys(self, part: Part, values: RowValues) -> Column | None:
         self._sources[part] = self._older.sources(part.recipe) if self._task(part).trusts_older_formats else []

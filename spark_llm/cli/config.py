@@ -48,6 +48,7 @@ class Config:
     output: str | None = _setting(str, "The same. A local name gives one file, in input order.")
     model: str | None = _server_setting(str, "A Hugging Face repository, or a folder.", "NAME")
     engine_args: dict[str, Any] = _server_setting(dict, "An option of `vllm serve`. Repeatable.", "K=V")
+    adapters: dict[str, Any] = _server_setting(dict, "A LoRA adapter to load. Repeatable.", "NAME=PATH")
     endpoint: list[str] = _setting(list, "Use a running server; its key is $SPARK_LLM_API_KEY.", "URL")
     max_concurrency: int | None = _setting(int, "The most requests in flight to --endpoint.", "N")
     weights: str | None = _setting(str, "Your name for the weights that --endpoint serves.", "NAME")

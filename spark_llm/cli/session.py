@@ -67,8 +67,10 @@ def _check_catalog(spark: SparkSession, output: Place | None) -> None:
 def llm_for(spark: SparkSession, config: Config) -> Verbs:
     if not config.endpoint:
         return manager_for(spark, config, config.model or "")
-    if config.engine_args or config.command:
-        raise ConfigError("--engine-arg and --command are for servers that this command starts, not for --endpoint.")
+    if config.engine_args or config.command or config.adapters:
+        raise ConfigError(
+            "--engine-arg, --adapters and --command are for servers that this command starts, not for --endpoint."
+        )
     return Endpoint(
         config.endpoint,
         model=config.model,
@@ -83,7 +85,7 @@ def manager_for(spark: SparkSession, config: Config, model: str, waived: Sequenc
     token = {"HF_TOKEN": os.environ["HF_TOKEN"]} if os.environ.get("HF_TOKEN") else None
     return ServerManager(
         spark,
-        os.path.abspath(model) if os.path.isdir(model) else model,
+        _absolute_if_local(model),
         engine_args=config.engine_args,
         env=token,
         command=config.command or None,
@@ -91,4 +93,9 @@ def manager_for(spark: SparkSession, config: Config, model: str, waived: Sequenc
         executors_per_server=1 if config.executors_per_server is None else config.executors_per_server,
         log_dir=config.log_dir,
         skip_checks=[*config.skip_checks, *waived],
+        adapters={name: _absolute_if_local(str(source)) for name, source in config.adapters.items()},
     )
+
+
+def _absolute_if_local(source: str) -> str:
+    return os.path.abspath(source) if os.path.isdir(source) else source

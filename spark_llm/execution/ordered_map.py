@@ -7,7 +7,7 @@ import queue
 import threading
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Generator, Iterable
+from collections.abc import Awaitable, Callable, Generator, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -41,7 +41,8 @@ class Bounds:
 
 
 class _Batch:
-    def __init__(self, items: list[Any], sizes: list[int]) -> None:
+    def __init__(self, items: list[Any], sizes: list[int], order: Sequence[int]) -> None:
+        self.order = order  # in which the items are started
         self.slots = items  # each item gives way to its result
         self.sizes = sizes
         self.started = 0
@@ -85,12 +86,15 @@ class OrderedMap(Generic[Item, Result]):
         self._asked_for_more = self._is_fill_due = False
 
     def run(
-        self, batches: Iterable[list[Item]], flush: Callable[[], None] | None = None
+        self,
+        batches: Iterable[list[Item]],
+        flush: Callable[[], None] | None = None,
+        order: Callable[[list[Item]], Sequence[int]] = lambda items: range(len(items)),
     ) -> Generator[list[Result], None, None]:
         """Yields each batch's results, in order.
 
         With `flush`, a batch comes back in pieces, so that a reader who wants few results can end the run.
-        `flush` is called before each wait.
+        `flush` is called before each wait. `order` gives the places of a batch's items, in the order of their start.
         """
         early = flush is not None
         pause, due = _FIRST_PAUSE, 0.0
@@ -112,7 +116,7 @@ class OrderedMap(Generic[Item, Result]):
                 if self._error:
                     raise self._error
                 if items is not None:
-                    held.append(_Batch(list(items), [self._item_size(item) for item in items]))
+                    held.append(_Batch(list(items), [self._item_size(item) for item in items], order(items)))
                     self._read += len(items)
                     self._read_bytes += sum(held[-1].sizes)
                     loop.call_soon_threadsafe(self._add, held[-1])
@@ -194,7 +198,8 @@ class OrderedMap(Generic[Item, Result]):
         batch = self._unstarted[0]
         self._active += 1
         self._started += 1
-        self._started_bytes += batch.sizes[index := batch.started]
+        index = batch.order[batch.started]
+        self._started_bytes += batch.sizes[index]
         batch.started += 1
         if batch.started == len(batch.slots):
             self._unstarted.popleft()

@@ -93,8 +93,12 @@ def answer_batches(
     rows_per_request: int,
     flush: Callable[[], None] | None = None,
     may_stop_early: Callable[[], bool] = lambda: False,
+    adapter_of: Callable[[Any], str] | None = None,
 ) -> Iterator[list[Answer]]:
-    """Yields the answers in order. `may_stop_early` is asked after the first batch has been read."""
+    """Yields the answers in order. `may_stop_early` is asked after the first batch has been read.
+
+    With `adapter_of`, a batch's rows are sent adapter by adapter, since vLLM runs only a few at a time.
+    """
     input_ended: Future[None] = Future()
 
     @asynccontextmanager
@@ -132,8 +136,13 @@ def answer_batches(
             rows = next(source, None)
         input_ended.set_result(None)
 
+    def order(groups: list[list[Any]]) -> Sequence[int]:
+        if adapter_of is None or may_stop_early():  # the first rows might then be sent last
+            return range(len(groups))
+        return sorted(range(len(groups)), key=lambda at: adapter_of(groups[at][0]))
+
     ordered = OrderedMap(open_handler, inputs.size_of, lambda answers: sum([answer.size for answer in answers]))
-    with leaving_task(), _rare_collections(), closing(ordered.run(groups(), flush)) as results:
+    with leaving_task(), _rare_collections(), closing(ordered.run(groups(), flush, order)) as results:
         for batch in results:
             yield [answer for answers in batch for answer in answers]
 

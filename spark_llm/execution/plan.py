@@ -200,11 +200,24 @@ def with_blocks(requests: DataFrame) -> DataFrame:
     return requests.selectExpr("*", f"transform(array({start}), data -> {hashes})[0] as blocks")
 
 
-def in_prefix_order(requests: DataFrame, tasks: int) -> DataFrame:
-    """Sorts the requests into ranges of equal size, so that a huge group or a prefix common to all is split too."""
+def in_prefix_order(requests: DataFrame, tasks: int, with_adapters: Sequence[Part] = ()) -> DataFrame:
+    """Sorts the requests into ranges of equal size, so that a huge group or a prefix common to all is split too.
+
+    `with_adapters` are the call's parts, if the server has adapters. A request's adapter then comes first, since vLLM
+    runs only a few at a time, and caches each one's prefixes apart.
+    """
     # A first field that ends within the first block is a shared prefix too, which the blocks' hashes do not show.
     first_block = f"string(substr(binary(left(request, {BLOCK_BYTES})), 1, {BLOCK_BYTES}))"
-    requests = requests.withColumn("lead", F.expr(f"""hash(substring_index({first_block}, ',"v1":', 1))"""))
-    order = ["lead", "blocks", *IDENTITY, "part"]
-    ranged = requests.select(*order, "request").repartitionByRange(tasks, *order)
-    return ranged.sortWithinPartitions(*order).drop("lead", "blocks")
+    leading = {"lead": F.expr(f"""hash(substring_index({first_block}, ',"v1":', 1))""")}
+    if with_adapters:
+        leading = {"adapter": F.coalesce(*map(_adapter_of, with_adapters)), **leading}
+    order = [*leading, "blocks", *IDENTITY, "part"]
+    ranged = requests.withColumns(leading).select(*order, "request").repartitionByRange(tasks, *order)
+    return ranged.sortWithinPartitions(*order).drop(*leading, "blocks")
+
+
+def _adapter_of(part: Part) -> Column:
+    """Returns the adapter of a request of this part, and null for the other parts' requests."""
+    of_all = F.lit(part.recipe.options.get("adapter") or "")
+    of_row = part.recipe.sql_model_of_row
+    return F.when(F.col("part") == part.number, F.coalesce(F.expr(of_row), of_all) if of_row else of_all)

@@ -217,7 +217,7 @@ class Runner:
 
     def _copied(self, df: DataFrame, recipes: Mapping[str, Recipe], extras: Mapping[str, Column] | None = None) -> Rows:
         """Returns a copy that is made at its first use, and has not been measured."""
-        parts = parts_of(recipes, self.deployment.info.identity)
+        parts = parts_of(recipes, self._identity_for)
         frame = self.workspace.keep(plan.keyed(df, parts, self.store.earlier_keys, extras), is_users_query=True)
         own = [f"c{at}" for at in range(len(df.columns))]
         row_hash = sql_row_hash(frame, [*own, *(name for part in parts for name in part.identity)])
@@ -382,8 +382,11 @@ class Runner:
         return Result(shown, names, {name: options for name, (_, options) in new.items()}, outcomes, counts=own_counts)
 
     def part_of(self, recipe: Recipe) -> Part:
-        (part,) = parts_of({"answer": recipe}, self.deployment.info.identity)
+        (part,) = parts_of({"answer": recipe}, self._identity_for)
         return part
+
+    def _identity_for(self, recipe: Recipe) -> str:
+        return self.store.earlier_identity(recipe) or self.deployment.info.identity
 
     def secure(self, frame: DataFrame, **aggregates: str) -> tuple[DataFrame, Row]:
         """Returns a copy that outlasts the call, and aggregates over it in SQL."""

@@ -109,7 +109,8 @@ class Sending:
             Background(self._workspace.spark, "answer the rows") as jobs,
         ):
             try:
-                self._run_commits(plan.in_prefix_order(requests, tasks), load, tasks, parts, jobs, commits)
+                ordered = plan.in_prefix_order(requests, tasks, parts if self._deployment.info.adapters else ())
+                self._run_commits(ordered, load, tasks, parts, jobs, commits)
             except BaseException:
                 self._monitor.heartbeats.end_call(self._call)
                 if interval and self._deployment.connector.link:

@@ -137,7 +137,7 @@ class Task(ABC):
 
     def preview(self, rows: DataFrame, recipe: Recipe, count: int, characters: int) -> Preview:
         """Returns the call's size and its first `count` prompts, of which only so many characters are needed."""
-        (part,) = parts_of({"answer": recipe}, "")
+        (part,) = parts_of({"answer": recipe})
         keyed = plan.keyed(rows, [part])
         distinct = plan.stacked(keyed, [part], [*IDENTITY, "request"]).select(*IDENTITY).distinct().count()
         headline = f"{counted(keyed.count(), 'row')}, {distinct:,} distinct, would be written to {{output}}."
@@ -184,7 +184,7 @@ class Task(ABC):
 
 
 def first_prompts(rows: DataFrame, recipe: Recipe, count: int) -> list[str | RowError | None]:
-    (part,) = parts_of({"answer": recipe}, "")
+    (part,) = parts_of({"answer": recipe})
     prompts: list[str | RowError | None] = []
     for (request,) in plan.keyed(rows, [part]).select(part.name("request")).take(count):
         try:

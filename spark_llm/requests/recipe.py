@@ -139,6 +139,13 @@ class Recipe(ABC):
         """Returns the adapter or model that a row asks for by name."""
         return None
 
+    @property
+    def sql_model_of_row(self) -> str | None:
+        """SQL for what `model_of` gives, from the column `request`. None where it is the same for all rows."""
+        if "adapter" not in self.per_row:
+            return None
+        return f"get_json_object(request, '$.v{len(self.fields) + self.per_row.index('adapter')}')"
+
     def shown(self, values: list[Any], markers: Markers) -> str | None:
         """Returns a row's request for a person to read, or None if the row is skipped. Raises RowError."""
         given = filled(values, self.fields, self.options.get("null_as")) if values else None

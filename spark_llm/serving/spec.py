@@ -68,6 +68,8 @@ class Lease:
     shares_work: bool = True
     """Whether another executor's server may take requests that wait."""
     is_on_demand: bool = False
+    reserved: Mapping[str, int] = field(default_factory=dict)
+    """The bytes of each GPU to leave for this program's embedding and scoring models, by their spec's key."""
 
     @property
     def stopped_conf(self) -> str:

@@ -19,6 +19,8 @@ from spark_llm.testing.gpu import Gpu
 Json = dict[str, Any]
 _TOKENS_A_TURN = 2
 _TOKENS_AN_IMAGE = 64
+_LEAST_TO_CONTINUE = 256
+_RESTS_KEPT = 2048
 _USERS_TURN = "<user> " * _TOKENS_A_TURN
 
 
@@ -59,6 +61,8 @@ class Api:
         self._front = front
         self._names = names
         self._words: dict[int, str] = {}
+        self._rests: dict[int, tuple[str, int]] = {}
+        """The rest of each answer that was cut, and its tokens, by a hash of the prompt and of what was said."""
         self._labels: Json = json.loads(options.sim_labels.read_text()) if options.sim_labels else {}
         self._things: Json = json.loads(options.sim_things.read_text()) if options.sim_things else {}
         self._wrong_share: float = options.sim_wrong_share
@@ -180,13 +184,15 @@ class Api:
         # vLLM holds a constraint back until the reasoning ends, and only its chat route knows that there is none.
         is_unconstrained = self._has_reasoning_parser and prompt.form != "chat" and "</think>" not in prompt.text
         text = model.say(prompt.text, {**body, "response_format": None} if is_unconstrained else body)
-        spoken = text.split(maxsplit=allowed)
-        wanted = int(model.directives(prompt.text).get("tokens") or len(spoken))
-        tokens = max(1, min(wanted, allowed))
-        if len(spoken) > tokens:
-            text = " ".join(spoken[:tokens])
-        choice: Json = {"text": text, "finish_reason": "length" if wanted > allowed else "stop"}
+        wanted = int(model.directives(prompt.text).get("tokens") or len(text.split()))
         scores_labels = body.get("logprob_token_ids") or body.get("allowed_token_ids")
+        if prompt.form == "ids" and body.get("add_special_tokens") is False and not scores_labels:
+            text, wanted = self._rest_of(prompt.words)
+        tokens = max(1, min(wanted, allowed))
+        text, rest = model.first_words(text, tokens)
+        if wanted > allowed >= _LEAST_TO_CONTINUE:
+            self._remember(prompt, text, (rest, wanted - tokens))
+        choice: Json = {"text": text, "finish_reason": "length" if wanted > allowed else "stop"}
         if body.get("logprobs") is not None and body["logprobs"] is not False and not scores_labels:
             said = re.findall(r"\s*\S+", text)
             logprobs = [model.log_probability([at], token) for at, token in enumerate(model.token_ids(said))]
@@ -207,6 +213,17 @@ class Api:
                 offset = 20 if self._gives_logits else 0
                 choice["logprobs"] = {"top_logprobs": [{f"token_id:{one}": scores[one] + offset for one in asked}]}
         return choice, tokens
+
+    def _remember(self, prompt: _Prompt, said: str, rest: tuple[str, int]) -> None:
+        ids = prompt.words if prompt.form == "ids" else model.token_ids(prompt.words)
+        self._rests[hash((*ids, *model.token_ids(said.split())))] = rest
+        if len(self._rests) > _RESTS_KEPT:
+            del self._rests[next(iter(self._rests))]
+
+    def _rest_of(self, ids: list[int]) -> tuple[str, int]:
+        if (rest := self._rests.get(hash(tuple(ids)))) is None:
+            raise Refusal(400, "The simulated model continues only an answer that it has cut.")
+        return rest
 
     async def _pool(self, body: Json, texts: list[str]) -> Json:
         prompts = [text.split()[: body.get("truncate_prompt_tokens")] for text in texts]

@@ -28,6 +28,15 @@ def token_ids(words: list[str]) -> list[int]:
     return [zlib.crc32(word.encode()) >> 1 for word in words]
 
 
+def first_words(text: str, count: int) -> tuple[str, str]:
+    """Cuts a text after so many words, and returns both parts."""
+    pieces = text.split(maxsplit=count)
+    if len(pieces) <= count:
+        return text, ""
+    start = text[: -len(pieces[-1])].rstrip()
+    return start, text[len(start) :]
+
+
 def log_probability(context: list[int], token: int) -> float:
     return -1 - zlib.crc32(repr((context, token)).encode()) % 1000 / 100
 

@@ -23,6 +23,8 @@ DETOKENIZE = "/detokenize"
 SIMULATED = "simulated"
 """The variant of the simulated engine, whose answers must never pass for a model's. It says so in a header."""
 VARIANT_HEADER = "X-Spark-LLM-Variant"
+OF_FILES = "files:"
+"""How the version of an adapter begins that has no commit."""
 
 
 class Failure(Enum):
@@ -151,13 +153,13 @@ class ServerInfo:
     weights: str | None = None
     """The repository or folder behind the served name."""
     identity: str = ""
-    """A hash of the files and options that a server of ours loaded."""
+    """A hash of the files and options that a server of ours loaded, without its adapters."""
     variant: str = ""
     """What also decides its answers, but is not in a checkpoint's keys: a hash of pooling modules, or SIMULATED."""
     commit: str | None = None
     """Of the model's repository, or a hash of its folder."""
     adapters: tuple[tuple[str, str], ...] = ()
-    """The name of each, and its path on someone else's server or its commit on ours."""
+    """The name of each, and its path on someone else's server or its version on ours."""
     sample_prompt: str = ""
     """A short chat as the server renders it, where it will say."""
     owner: str | None = None
@@ -174,6 +176,8 @@ class ServerInfo:
     """Why `identity` stands only for the model's name, where it should stand for its files."""
     cache_tokens: int | None = None
     """The size of its KV cache, where a server of ours says."""
+    identities_with_adapters: tuple[str, ...] = ()
+    """With all of its adapters, and then with ever fewer. A checkpoint of release 0.1.0 knows the model by one."""
 
     @property
     def is_simulated(self) -> bool:
@@ -182,7 +186,7 @@ class ServerInfo:
     @property
     def loaded(self) -> str:
         """A name that is equal for two servers that give the same answers."""
-        return self.identity + self.variant
+        return next(iter(self.identities_with_adapters), self.identity) + self.variant
 
 
 class Transport(Protocol):

@@ -48,7 +48,8 @@ class OlderFormats:
             return []
         given = [name for name in OPTIONS_OF_SOME_ROWS if name in recipe.options]
         subsets = [some for count in range(len(given) + 1) for some in itertools.combinations(given, count)]
-        model = self._deployment.info.identity
+        info = self._deployment.info
+        model = next(iter(info.identities_with_adapters), info.identity)
         found = [Source(2, recipe.fingerprint(model, some), len(some) == len(given)) for some in subsets]
         if self._folder.tasks(1) and isinstance(recipe, TextRecipe) and recipe.template:
             found.append(Source(1, format_1.fingerprint(recipe, self._deployment, self._model_in_format_1)))

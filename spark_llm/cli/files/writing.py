@@ -144,6 +144,8 @@ class Output:
                 path.rename(old)
             draft.replace(path)
         finally:
+            if old.exists() and not path.exists():  # the new folder has not taken its place
+                old.rename(path)
             for leftover in (draft, old):
                 if leftover.is_dir():
                     shutil.rmtree(leftover)

@@ -69,6 +69,10 @@ class RequestRecipe(Recipe):
     def model_of(self, values: list[Any]) -> str | None:
         return str(msgspec.json.decode(values[1]).get("model")) if values[1] else None
 
+    @property
+    def sql_model_of_row(self) -> str | None:
+        return "get_json_object(get_json_object(request, '$.v1'), '$.model')"
+
     def shown(self, values: list[Any], markers: Markers) -> str | None:
         if values[2]:
             raise RowError("bad_input", values[2])

@@ -72,7 +72,9 @@ def fitted(rows: Array, truth: Array, *, may_believe_letters: bool) -> Fit:
                 said.append(rows[test] @ weights + bias >= 0)
             scores[name] = _score(np.concatenate(said) & (accepted[tested] | (not needs_a_yes)), truth[tested])
     allowed = [name for name in scores if may_believe_letters or name in (MODEL, CORRECTED)]
-    believed = max(allowed, key=lambda name: round(scores[name].f1, 6))
+    # The fit to both has the most weights, so it must win by more than one labelled pair changes.
+    handicaps = {BOTH: 1 / (2 * max(1, truth.sum()))}
+    believed = max(allowed, key=lambda name: round(scores[name].f1 - handicaps.get(name, 0), 6))
     if believed == MODEL:
         return Fit(MODEL, [1.0, *[0.0] * len(letters)], 0.0, needs_a_yes, scores)
     weights, bias = _regression(rows, truth, columns[believed])

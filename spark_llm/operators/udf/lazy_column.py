@@ -45,6 +45,7 @@ class LazyColumn:
             rows_per_request=recipe.rows_per_request,
             flush=spark_internals.flush_worker_output,
             may_stop_early=lambda: replay.may_stop_early,
+            adapter_of=replay.adapter_of if "adapter" in recipe.per_row else None,
         )
         rate = self._error_rate([])
         with leaving_task():

@@ -106,6 +106,14 @@ class Replay:
             rows = [self._decoded(one.answer) if one.answer else row for row, one in zip(rows, known, strict=True)]
             yield [_Repeat(row) if one.is_repeat else row for row, one in zip(rows, known, strict=True)]
 
+    def adapter_of(self, row: Any) -> str:
+        """Returns the adapter of a row that `recalled` has given, or "" if it has none or will not be sent."""
+        row = row.row if isinstance(row, _Repeat) else row
+        try:
+            return "" if isinstance(row, Answer) else str(self._recipe.model_of(self._decode(row)) or "")
+        except (RowError, RecursionError):
+            return ""
+
     def recorded(self, answers: list[Answer]) -> list[Answer]:
         """Records the new answers. Where another task has recorded one first, that one is returned."""
         if not self._stores:

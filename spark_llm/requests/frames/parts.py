@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from pyspark.sql import Column
@@ -39,8 +39,9 @@ class RowValues:
     """The string that, after the task, is hashed into the key of a recipe without `key_fields`."""
 
 
-def parts_of(recipes: Mapping[str, Recipe], model: str) -> list[Part]:
-    tasks = {name: recipe.fingerprint(model) for name, recipe in recipes.items()}
+def parts_of(recipes: Mapping[str, Recipe], model_for: Callable[[Recipe], str] = lambda recipe: "") -> list[Part]:
+    """Returns a part for each recipe. `model_for` gives the identity by which its task knows the model."""
+    tasks = {name: recipe.fingerprint(model_for(recipe)) for name, recipe in recipes.items()}
     return [
         Part(number, recipe, tasks[name], sum(other < name and task == tasks[name] for other, task in tasks.items()))
         for number, (name, recipe) in enumerate(recipes.items())

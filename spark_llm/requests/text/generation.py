@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import re
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -16,9 +16,9 @@ from spark_llm.requests.answer import Answer
 from spark_llm.requests.answerer import Answerer, Refused, check_size, incomplete
 from spark_llm.requests.options import OF_FREE_ANSWERS, request_fields
 from spark_llm.requests.template import Template
-from spark_llm.requests.text import samples, tool_calls
+from spark_llm.requests.text import instalments, loops, samples, tool_calls
 from spark_llm.requests.text.labels import LabelScorer
-from spark_llm.requests.text.prompts import Row, prompt_fields, prompt_size, read_row
+from spark_llm.requests.text.prompts import Row, as_transcript, prompt_fields, prompt_size, read_row
 from spark_llm.requests.text.values import ValueReader, has_closing_tag, opens_with_tag, split_inline
 from spark_llm.schema import lenient_json
 from spark_llm.schema.strict import StrictSchema
@@ -77,6 +77,7 @@ class TextAnswerer(Answerer):
         self._body = self._common_fields()
         self._richer_schema = self._richer_schema_fields()
         self._takes_richer_schema = False
+        self._has_reasoned = False
         self._is_seen_to_think: bool | None = None
         self._obeys_schema = None if recipe.schema and info.version and not self._chat else True
         self._takes_tools = "tools" not in self.options or not info.version
@@ -211,22 +212,61 @@ class TextAnswerer(Answerer):
             self._ask_for_missing_samples(body, row, self._samples)
         reusable = reusable and (self._greedy or "seed" in body or body.get("temperature") == 0)
         if limit := self._users_limit(row):
-            return await self._generate(body, row, limit, reusable=reusable)
+            return await self._read(*await self._generate(body, row, limit, reusable=reusable), row)
+        return await self._ask_without_a_limit(body, row, most_tokens, reusable=reusable)
+
+    async def _ask_without_a_limit(self, body: dict[str, Any], row: Row, most_tokens: int, *, reusable: bool) -> Answer:
+        """Asks for an answer of up to `most_tokens`. Where it can, it looks for a loop before it allows them all."""
         most = min(most_tokens, self.info.max_model_len or most_tokens)
+        is_plain_text = not (self._may_think or self._has_reasoned or row.has_parts)
+        may_continue = is_plain_text and self.can_tokenize and instalments.can_continue(body)
         # Other servers refuse a limit that the context has no room for, or count all of it against a quota.
         is_free = self.info.version is not None and versions.has(self.info.version, "fits_max_tokens_to_context")
-        first = most if is_free or self._samples else min(most, max(USUAL_TOKENS, most_tokens // 4))
-        answer = await self._generate(body, row, first, reusable=reusable)
+        is_asked_whole = self._samples or (is_free and not may_continue)
+        first = most if is_asked_whole else min(most, max(USUAL_TOKENS, most_tokens // 4))
+        reply, reused = await self._generate(body, row, first, reusable=reusable)
+        answer = await self._read(reply, reused, row)
+        self._has_reasoned |= bool(answer.reasoning)
         is_at_our_limit = answer.error_kind == "cut_off" and answer.finish_reason == "length"
-        if not is_at_our_limit or first == most or (answer.completion_tokens or first) < first:
+        if not is_at_our_limit or (answer.completion_tokens or first) < first:
+            return answer
+        is_loop = partial(loops.is_loop, prompt=str(body.get("prompt") or as_transcript(body["messages"])))
+        if may_continue and first < most and not answer.reasoning:
+            answer, is_final = await self._continued(reply, reused, body, row, most, is_loop, reusable=reusable)
+        else:
+            is_final = first == most
+        if answer.finish_reason == "length" and is_loop(answer.text or "", answer.completion_tokens or first):
+            return answer.fail(loops.error(answer.completion_tokens or first))
+        if is_final:
             return answer
         try:
-            longer = await self._generate(body, row, most, reusable=reusable)
+            longer = await self._read(*await self._generate(body, row, most, reusable=reusable), row)
         except Refused as refusal:
             if refusal.is_passing:
                 raise
             return answer
         return longer.after(answer)
+
+    async def _continued(
+        self,
+        first: Completion,
+        reused: bool,
+        body: dict[str, Any],
+        row: Row,
+        most: int,
+        is_loop: Callable[[str, int], bool],
+        *,
+        reusable: bool,
+    ) -> tuple[Answer, bool]:
+        """Returns the answer with its further instalments, and whether it has had all that it may have."""
+        choice, usage = first.choices[0], first.usage or Usage()
+        text = choice.message.text if choice.message else choice.text
+        parts = instalments.Instalments(text or "", usage.completion_tokens or USUAL_TOKENS, reused)
+        is_final = await parts.go_on(self, body, most, is_loop, reusable)
+        joined = Choice(message=Message(parts.text), text=parts.text, finish_reason=parts.finish_reason)
+        answer = await self._read_choice(joined, Usage(usage.prompt_tokens, parts.tokens), parts.is_cached, None)
+        answer.prompt_tokens = (answer.prompt_tokens or 0) + parts.prompt_tokens_again
+        return answer, is_final
 
     def _ask_for_missing_samples(self, body: dict[str, Any], row: Row, count: int) -> None:
         if row.places_to_draw is None:
@@ -244,9 +284,9 @@ class TextAnswerer(Answerer):
         limit: int | None = row.options.get("max_tokens", self.options.get("max_tokens"))
         return limit
 
-    async def _generate(self, body: dict[str, Any], row: Row, limit: int, *, reusable: bool) -> Answer:
+    async def _generate(self, body: dict[str, Any], row: Row, limit: int, *, reusable: bool) -> tuple[Completion, bool]:
         try:
-            reply, reused = await self._post(body, limit, reusable, self._may_share(row))
+            return await self._post(body, limit, reusable, self._may_share(row))
         except Refused as refusal:
             used = _PROMPT_TOKENS.search(refusal.reason)
             if not used or self._users_limit(row):
@@ -255,8 +295,7 @@ class TextAnswerer(Answerer):
             prompt_tokens = await self._count(row) if self.can_tokenize else int(used[1])
             if not 0 < (left := (self.info.max_model_len or 0) - prompt_tokens) < limit:
                 raise
-            reply, reused = await self._post(body, left, reusable, may_share=False)
-        return await self._read(reply, reused, row)
+            return await self._post(body, left, reusable, may_share=False)
 
     async def _post(self, body: dict[str, Any], limit: int, reusable: bool, may_share: bool) -> tuple[Completion, bool]:
         limited = dict(body)

@@ -16,9 +16,10 @@ from spark_llm.serving.connectors import Connector, EndpointConnector, Superviso
 from spark_llm.serving.driver.control import listener
 from spark_llm.serving.driver.fleet import Fleet
 from spark_llm.serving.driver.monitor import Monitor
+from spark_llm.serving.executor.host import adapters
 from spark_llm.serving.executor.host.facts import ModelFacts
 from spark_llm.serving.executor.host.model_files import describe_config
-from spark_llm.serving.executor.host.repositories import adapter_names, served_names
+from spark_llm.serving.executor.host.repositories import served_names
 from spark_llm.serving.spec import Lease, ServerSpec
 from spark_llm.serving.vllm.identity import thinking_of
 from spark_llm.serving.vllm.sizing import SEQUENCES
@@ -108,11 +109,14 @@ class ManagedBackend:
 
     @property
     def connector(self) -> SupervisorConnector:
-        return SupervisorConnector(self.lease)
+        if self.fleet is None:
+            return SupervisorConnector(self.lease)
+        # A server that starts on demand must leave room for the managers that were started after its own.
+        return SupervisorConnector(replace(self.lease, reserved=Fleet.reserved_bytes(self.lease.spec.application)))
 
     @property
     def models(self) -> ServedModels:
-        return ServedModels(served_names(self.lease.spec), stands_in=True, adapters=adapter_names(self.lease.spec))
+        return ServedModels(served_names(self.lease.spec), stands_in=True, adapters=adapters.names(self.lease.spec))
 
     def defaults(self, spark: SparkSession | None = None) -> Defaults:
         fleet, domains = self._started(), self.lease.spec.engine_args.get("allowed_media_domains")
@@ -144,7 +148,8 @@ class ManagedBackend:
             servers, slots = 2 * servers + 2, (2 * servers + 2) * max(1, slots // servers)
         sequences = sequences or SEQUENCES
         capacity = Capacity(servers, slots, sequences, window=sequences + sequences // 2)
-        connector, is_known = SupervisorConnector(self.lease, info.loaded), bool(info.commit) or info.is_simulated
+        connector = replace(self.connector, identity=info.loaded)
+        is_known = bool(info.commit) or info.is_simulated
         return Deployment(connector, capacity, info, spec.engine_args, models=self.models, knows_its_weights=is_known)
 
     def monitor(self, *, fresh: bool = False) -> Monitor:
@@ -175,8 +180,8 @@ class EndpointBackend:
     def models(self) -> ServedModels | None:
         if (info := self.connector.info) is None:
             return None
-        names, adapters = tuple(dict.fromkeys((info.model, *info.listed))), tuple(dict(info.adapters))
-        return ServedModels(names, stands_in=bool(self.connector.model), adapters=adapters)
+        names = tuple(dict.fromkeys((info.model, *info.listed)))
+        return ServedModels(names, stands_in=bool(self.connector.model), adapters=tuple(dict(info.adapters)))
 
     def defaults(self, spark: SparkSession | None = None) -> Defaults:
         from pyspark.sql import SparkSession

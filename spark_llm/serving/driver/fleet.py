@@ -39,6 +39,9 @@ class Fleet:
         self.confirmed_stop = False
         self.profile: ModelProfile | None = None
         """As the last survey found the model's files. The checks may have found no free executor to ask."""
+        self.wanted_bytes: int | None = None
+        """Of each GPU, for an embedding or scoring model."""
+        self.takes_whole_gpus = False
         self._stopping = threading.Lock()
 
     @classmethod
@@ -53,6 +56,22 @@ class Fleet:
     @staticmethod
     def running(application: str | None = None) -> list[Fleet]:
         return [fleet for fleet in _running.values() if application in (None, fleet.lease.spec.application)]
+
+    @staticmethod
+    def reserved_bytes(application: str) -> dict[str, int]:
+        """Returns the memory of each GPU that the embedding and scoring models want, by their spec's key."""
+        return {one.lease.spec.key: one.wanted_bytes for one in Fleet.running(application) if one.wanted_bytes}
+
+    def say_if_gpus_are_promised(self) -> None:
+        """Warns if this and another manager will each take a whole GPU at their first use."""
+        others = [one for one in Fleet.running(self.lease.spec.application) if one is not self and one.takes_whole_gpus]
+        if self.takes_whole_gpus and others:
+            logger.warning(
+                "%s and %s each take a whole GPU at their first use, so the second will then be refused. Call stop() "
+                "on one before you use the other, or give each a gpu_memory_utilization.",
+                others[0].lease.spec.model,
+                self.lease.spec.model,
+            )
 
     @property
     def lease(self) -> Lease:
@@ -91,7 +110,13 @@ class Fleet:
 
     def _learn(self, surveys: Sequence[tasks.Survey]) -> None:
         self.control.learn(surveys)
-        self.profile = surveys[0].profile if surveys else self.profile
+        if not surveys:
+            return
+        spec, facts = self.lease.spec, surveys[0].facts
+        self.profile = surveys[0].profile
+        self.wanted_bytes = sizing.pooling_bytes(spec, facts)
+        has_own_share = self.wanted_bytes or spec.engine_args.get("gpu_memory_utilization")
+        self.takes_whole_gpus = bool(facts.engine and facts.gpus) and not facts.on_cpu and not has_own_share
 
 
 @atexit.register

@@ -17,12 +17,12 @@ from spark_llm._version import __version__
 from spark_llm.errors import SparkLLMError, leaving_task
 from spark_llm.serving.executor.host import repositories
 from spark_llm.serving.executor.host.executor import Executor, find_executor
-from spark_llm.serving.executor.host.facts import HostFacts, gather
+from spark_llm.serving.executor.host.facts import HostFacts, gather, leave_probes
 from spark_llm.serving.executor.supervisor.client import ensure, inquire
 from spark_llm.serving.executor.supervisor.protocol import Inquire
 from spark_llm.serving.executor.supervisor.spawn import connect_or_start
 from spark_llm.serving.spec import Lease
-from spark_llm.serving.vllm.identity import ModelProfile, profile
+from spark_llm.serving.vllm.identity import ModelProfile, file_stamps, profile
 from spark_llm.transport.driver_link import Instructions, LeaseQuery, ServerStatus
 
 # Long enough for Spark to hand the other tasks to other executors.
@@ -132,7 +132,11 @@ def survey(lease: Lease, patient: bool = False) -> Survey | None:
             first = [seat.key for seat in seats].index(executor.key) // size * size
             group = seats[first : first + size]
         unreachable = tuple(f"{seat.executor} on {seat.host}" for seat in group if not _is_reachable(seat))
-        facts, versions = gather(lease.spec, executor, patient), installed_versions()
+        stamps = file_stamps(lease.spec)
+        facts = gather(lease, executor, patient)
+        if not lease.is_on_demand:  # else the launch may be hours away
+            leave_probes(lease, executor, facts, stamps)
+        versions = installed_versions()
         if facts.engine:
             versions.update(vLLM=facts.engine.version, torch=facts.engine.torch)
         versions["The GPU driver"] = facts.driver

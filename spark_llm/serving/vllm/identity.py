@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from spark_llm.serving.executor.host import adapters
 from spark_llm.serving.executor.host.facts import ModelFacts
 from spark_llm.serving.executor.host.model_files import (
     OF_ANOTHER_KIND,
@@ -20,11 +21,12 @@ from spark_llm.serving.executor.host.model_files import (
     loadable_files,
     module_folders,
 )
-from spark_llm.serving.executor.host.repositories import adapter_commits, tokenizer_commit
+from spark_llm.serving.executor.host.repositories import tokenizer_commit
 from spark_llm.serving.spec import ServerSpec
 from spark_llm.serving.vllm.thinking import Thinking
-from spark_llm.transport.messages import SIMULATED, ServerInfo
+from spark_llm.transport.messages import OF_FILES, SIMULATED, ServerInfo
 
+_MOST_EARLIER_LISTS = 16
 # An option that is not known to be harmless counts. Taking one off or putting one on changes checkpoint keys.
 _SPEED_OR_SERVING = re.compile(
     "|".join(
@@ -55,8 +57,8 @@ class ModelProfile:
     variant: str
     commit: str | None
     adapters: tuple[tuple[str, str], ...] = ()
-    """The commit of each that is on the Hub. The files of the others are in the identity."""
     identity_problem: str = ""
+    identities_with_adapters: tuple[str, ...] = ()
 
     def applied_to(self, info: ServerInfo) -> ServerInfo:
         return replace(
@@ -66,6 +68,7 @@ class ModelProfile:
             commit=self.commit,
             adapters=self.adapters,
             identity_problem=self.identity_problem,
+            identities_with_adapters=self.identities_with_adapters,
         )
 
 
@@ -84,17 +87,35 @@ def profile(spec: ServerSpec, probed: ModelFacts | None) -> ModelProfile:
     """
     is_folder = os.path.exists(spec.model)
     model = probed or (ModelFacts(**describe(spec.model, None, None)) if is_folder else ModelFacts())
-    described = [model.identity or spec.model, _with_paths_replaced(options_that_count(spec.engine_args), content_hash)]
-    identity = hashlib.sha256(json.dumps(described, sort_keys=True, default=str).encode()).hexdigest()
+    options = _with_paths_replaced(options_that_count(spec.engine_args), content_hash)
+    modules = options.pop("lora_modules", None)
+
+    def identity(**more: Any) -> str:
+        described = [model.identity or spec.model, {**options, **more}]
+        return hashlib.sha256(json.dumps(described, sort_keys=True, default=str).encode()).hexdigest()
+
+    # Release 0.1.0 had the whole list in the identity, and a list grows at its end.
+    lists = [] if modules is None else [modules]
+    if isinstance(spec.engine_args.get("lora_modules"), list | tuple):
+        lists += [modules[:count] for count in reversed(range(1, min(len(modules), _MOST_EARLIER_LISTS)))]
     variant = SIMULATED if spec.is_simulated else model.modules_hash + tokenizer_commit(spec)
     return ModelProfile(
-        identity,
+        identity(),
         thinking_of(spec, model),
         variant,
         model.identity and model.identity.rpartition("@")[2],
-        adapter_commits(spec),
+        tuple((str(one.get("name")), _version(adapters.source_of(one), spec)) for one in adapters.listed(spec)),
         _identity_problem(model),
+        tuple(identity(lora_modules=one) for one in lists),
     )
+
+
+def _version(source: str, spec: ServerSpec) -> str:
+    """Returns what tells an adapter from a retrained one: its commit, or else a hash of its files or of its name."""
+    if source in spec.commits:
+        return spec.commits[source]
+    found = json.dumps(_with_paths_replaced(source, content_hash))
+    return OF_FILES + hashlib.sha256(found.encode()).hexdigest()[:16]
 
 
 def _identity_problem(model: ModelFacts) -> str:

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from spark_llm.errors import ConfigError
-from spark_llm.serving.executor.host import repositories
+from spark_llm.serving.executor.host import adapters, repositories
 from spark_llm.serving.executor.host.facts import HostFacts
 from spark_llm.serving.spec import ServerSpec
 from spark_llm.serving.vllm import sizing, versions
@@ -46,6 +46,7 @@ class Place:
     """For a port that was given no key."""
     member: Member | None = None
     adapter_folders: Mapping[str, str] = field(default_factory=dict)
+    adapter_rank: int | None = None
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,7 @@ def plan_launch(spec: ServerSpec, facts: HostFacts, inherited: Mapping[str, str]
     for preset in presets:
         args.update(preset.args)
         environment.update(preset.env)
+    args.update(adapters.engine_options(spec, place.adapter_rank))
     args.update(_translated(spec, facts), **repositories.pinned_arguments(spec, place.adapter_folders))
     if member := place.member:
         args.update(_group_arguments(spec, member))
@@ -90,7 +92,11 @@ def plan_launch(spec: ServerSpec, facts: HostFacts, inherited: Mapping[str, str]
         del environment["VLLM_PORT"]
     environment.update({name: value for name, value in spec.env.items() if not name.endswith("VISIBLE_DEVICES")})
     share = args.get("gpu_memory_utilization")
-    if share is not None and share < sizing.SMALLEST_SHARE and "gpu_memory_utilization" not in spec.engine_args:
+    if (
+        share is not None
+        and share < sizing.least_share(spec, facts)
+        and "gpu_memory_utilization" not in spec.engine_args
+    ):
         co_tenants = [claim for gpu in facts.gpus for claim in sizing.co_tenants(gpu, facts)]
         fix = sizing.how_to_stop(co_tenants, spec.application) if co_tenants else "Free it, or shrink the RAPIDS pool."
         raise ConfigError(f"The GPU's memory is taken. {fix}")

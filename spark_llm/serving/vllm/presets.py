@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from spark_llm.serving.executor.host.facts import HostFacts, ModelFacts
+from spark_llm.serving.executor.host.gpus import Gpu
 from spark_llm.serving.spec import ServerSpec
 from spark_llm.serving.vllm import sizing, versions
 from spark_llm.serving.vllm.identity import thinking_of
@@ -84,8 +85,11 @@ def _for_hardware(spec: ServerSpec, facts: HostFacts) -> Iterator[Preset]:
     args: dict[str, Any] = {}
     if len(facts.gpus) > 1:
         args["tensor_parallel_size"] = sizing.tensor_parallelism(split, len(facts.gpus))
-    if any(sizing.share_left(gpu, facts, spec) < _AS_GOOD_AS_EMPTY for gpu in facts.gpus):
-        args["gpu_memory_utilization"] = sizing.share_that_fits(facts, spec)
+    fitting = sizing.share_that_fits(facts, spec)
+    if wanted := sizing.pooling_bytes(spec, facts):
+        args["gpu_memory_utilization"] = min(fitting, sizing.share_of(wanted, facts))
+    elif any(_is_shared(gpu, spec, facts) for gpu in facts.gpus):
+        args["gpu_memory_utilization"] = fitting
     yield Preset("gpus", args)
     if length := _context_that_fits({**args, **split}, facts):
         yield Preset("context", {"max_model_len": length})
@@ -108,6 +112,11 @@ def _for_hardware(spec: ServerSpec, facts: HostFacts) -> Iterator[Preset]:
         yield Preset("hygon-dcu", {"dtype": "float16"}, triton)
 
 
+def _is_shared(gpu: Gpu, spec: ServerSpec, facts: HostFacts) -> bool:
+    has_others = sizing.co_tenants(gpu, facts) or facts.reserved.keys() - {spec.key}
+    return bool(has_others) or sizing.share_left(gpu, facts, spec) < _AS_GOOD_AS_EMPTY
+
+
 def _context_that_fits(settings: dict[str, Any], facts: HostFacts) -> int | str | None:
     """Returns the value for max_model_len, or None to leave it unset.
 
@@ -115,7 +124,7 @@ def _context_that_fits(settings: dict[str, Any], facts: HostFacts) -> int | str 
     """
     model = facts.model
     # An encoder has no KV cache, and some take any max_model_len as a wish for more than they were trained on.
-    if not facts.engine or not model or (model.is_pooling and "num_key_value_heads" not in model.text_config):
+    if not facts.engine or not model or not sizing.has_kv_cache(model):
         return None
     if versions.has(facts.engine.version, "automatic_context"):
         return "auto"
@@ -147,6 +156,9 @@ def _cpu(spec: ServerSpec, facts: HostFacts) -> Preset:
     # In older builds the first request with a schema crashes the engine, unless its logits are float32.
     if not (facts.cpu_has_bfloat16 and versions.has(version, "cpu_grammars_in_bfloat16")):
         args["dtype"] = "float32"
+    # Only whole blocks are reused, and the CPU's own 128 tokens are more than most prompts share.
+    if versions.has(version, "cpu_blocks_of_32") and sizing.has_plain_attention(model) and not model.is_pooling:
+        args["block_size"] = 32
     length = sizing.context_length(model) or 0
     if length > CPU_CONTEXT:
         length = args["max_model_len"] = CPU_CONTEXT

@@ -19,6 +19,8 @@ DEFAULT_SHARE = 0.9
 USUAL_OVERHEAD = 1.6 * GIB
 SEQUENCES = 256
 SMALLEST_SHARE = 0.1
+# An embedding model holds a text in its KV cache for only a step or two.
+_POOLING_CACHE_TOKENS = 32_768
 _PARALLELISM = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")
 # With any of these the cache is smaller than layers x heads x size, by an amount that we cannot tell.
 _UNUSUAL_ATTENTION = (
@@ -143,6 +145,56 @@ def sequences(settings: Mapping[str, Any], facts: HostFacts) -> int:
     return int(settings.get("max_num_seqs") or default) * int(settings.get("data_parallel_size") or 1)
 
 
+def is_pooling(spec: ServerSpec, facts: HostFacts) -> bool:
+    """Returns whether the server gives embeddings or scores."""
+    ways = {spec.engine_args.get(name) for name in ("runner", "task")}
+    is_declared = bool(ways & {"pooling", "embed", "score", "classify"})
+    return is_declared or bool(facts.model and facts.model.is_pooling and "generate" not in ways)
+
+
+def _card_bytes(facts: HostFacts) -> int:
+    """Returns the memory of the smallest GPU, or 0 if that is not known."""
+    return 0 if facts.on_cpu else min((gpu.total_bytes or 0 for gpu in facts.gpus), default=0)
+
+
+def _least_pooling_bytes(spec: ServerSpec, facts: HostFacts) -> float | None:
+    if not (is_pooling(spec, facts) and facts.model and facts.model.weight_bytes and _card_bytes(facts)):
+        return None
+    return loaded_sizes(spec.engine_args, facts.model)[0] / gpus_a_replica(spec.engine_args, facts) + USUAL_OVERHEAD
+
+
+def pooling_bytes(spec: ServerSpec, facts: HostFacts) -> int | None:
+    """Returns what an embedding or scoring model wants of each GPU. None for other models, or if it is not known."""
+    least = _least_pooling_bytes(spec, facts)
+    if least is None or facts.model is None:
+        return None
+    if asked := spec.engine_args.get("gpu_memory_utilization"):
+        return round(asked * _card_bytes(facts))
+    if not has_kv_cache(facts.model):
+        return round(least)
+    length = spec.engine_args.get("max_model_len")
+    tokens = max(_POOLING_CACHE_TOKENS, length if isinstance(length, int) else context_length(facts.model) or 0)
+    width = loaded_sizes(spec.engine_args, facts.model)[1]
+    token = cache_bytes_a_token(facts.model, width, gpus_a_replica(spec.engine_args, facts))
+    return None if token is None else round(least + USUAL_OVERHEAD + tokens * token)
+
+
+def has_kv_cache(model: ModelFacts) -> bool:
+    """Returns False for an encoder, such as BERT."""
+    return not model.is_pooling or "num_key_value_heads" in model.text_config
+
+
+def share_of(size: float, facts: HostFacts) -> float:
+    """Returns the share of a GPU that holds so many bytes, rounded up to a hundredth."""
+    return math.ceil(round(100 * size / _card_bytes(facts), 6)) / 100
+
+
+def least_share(spec: ServerSpec, facts: HostFacts) -> float:
+    """Returns the share of a GPU below which the server is not started."""
+    least = _least_pooling_bytes(spec, facts)
+    return SMALLEST_SHARE if least is None else min(SMALLEST_SHARE, share_of(least, facts))
+
+
 def co_tenants(gpu: Gpu, facts: HostFacts) -> list[Claim]:
     return [claim for claim in facts.neighbours if gpu.identity in claim.gpus]
 
@@ -152,7 +204,11 @@ def share_left(gpu: Gpu, facts: HostFacts, spec: ServerSpec) -> float:
 
     Promises count as well as use: a pool or a server that is still starting has yet to take its part.
     """
-    promised = spec.rapids_share + sum(claim.share or DEFAULT_SHARE for claim in co_tenants(gpu, facts))
+    running = co_tenants(gpu, facts)
+    promised = spec.rapids_share + sum(claim.share or DEFAULT_SHARE for claim in running)
+    to_come = facts.reserved.keys() - {spec.key, *(claim.spec_key for claim in running)}
+    if _card_bytes(facts):  # each needs room for its CUDA context too
+        promised += sum(share_of(facts.reserved[key] + GIB, facts) for key in to_come)
     free = gpu.free_bytes / gpu.total_bytes if gpu.total_bytes and gpu.free_bytes is not None else 1.0
     return max(0.0, round(min(free, 1 - promised), 4))
 
@@ -175,5 +231,6 @@ def how_to_stop(claims: list[Claim], application: str) -> str:
     )
     return (
         f"Running there: {names}. Call stop() on that manager, or ServerManager.stop_all(spark) for every "
-        "server of this session. To run both, give each a smaller gpu_memory_utilization."
+        "server of this session. To run both, give each a smaller gpu_memory_utilization. An embedding or scoring "
+        "model needs none if you start it first, since it takes only what its weights need."
     )

@@ -47,6 +47,7 @@ _SINCE = {
     "falls_back_to_float16": "0.10.1",
     "unbound_cpu_threads": "0.12.0",
     "cpu_grammars_in_bfloat16": "0.19.0",
+    "cpu_blocks_of_32": "0.32.0",
     "automatic_context": "0.20.0",
     "several_nodes": "0.12.0",
     "token_ids_beside_speculation": "0.35.0",

@@ -144,6 +144,14 @@ def model(cluster: ClusterSettings, spec: ServerSpec, facts: HostFacts) -> Findi
         yield skipped(f"The model's files cannot be read ({facts.model.detail}).")
 
 
+def adapters(cluster: ClusterSettings, spec: ServerSpec, facts: HostFacts) -> Findings:
+    for folder in facts.adapters_without_config:
+        yield error(
+            f"The adapter {folder} has no adapter_config.json there. Name the folder that PEFT has saved, and put it "
+            "on every executor or on a shared mount."
+        )
+
+
 def architecture(cluster: ClusterSettings, spec: ServerSpec, facts: HostFacts) -> Findings:
     engine, config = facts.engine, facts.model.config if facts.model else {}
     names = config.get("architectures")
@@ -200,7 +208,7 @@ def harmony_vocabulary(cluster: ClusterSettings, spec: ServerSpec, facts: HostFa
 
 CHECKS = (
     *(vllm, device, driver, compiler, vendor_torch, engine_args, model, architecture, tensor_parallelism, precision),
-    *(run_folder, public_address, harmony_vocabulary, *memory_checks.CHECKS),
+    *(run_folder, public_address, harmony_vocabulary, adapters, *memory_checks.CHECKS),
 )
 ACROSS_HOSTS = ("packages", "versions", "shared_gpu", "idle_gpu")
 

@@ -34,16 +34,21 @@ def _settings(spec: ServerSpec, facts: HostFacts) -> dict[str, Any]:
 def gpu_memory(cluster: ClusterSettings, spec: ServerSpec, facts: HostFacts) -> Findings:
     if facts.on_cpu or facts.is_running:
         return
-    asked, fits = spec.engine_args.get("gpu_memory_utilization"), sizing.share_that_fits(facts, spec)
+    asked = spec.engine_args.get("gpu_memory_utilization")
+    fits = sizing.share_that_fits(facts, spec)
+    least = sizing.least_share(spec, facts)
     for gpu in facts.gpus[: sizing.gpus_wanted(spec.engine_args, len(facts.gpus))]:
         left = sizing.share_left(gpu, facts, spec)
         if gpu.total_bytes is None:
             yield skipped("The GPU's free memory cannot be read.")
-        if asked > left if asked else fits < sizing.SMALLEST_SHARE and left < sizing.SMALLEST_SHARE + 0.1:
+        is_too_little = asked > left if asked else (fits < least and left < least + 0.1)
+        if is_too_little:
             wanted = f"gpu_memory_utilization={asked:g}" if asked else "another server"
-            lower = f"Set gpu_memory_utilization={fits:g}, or leave it out. " if fits >= sizing.SMALLEST_SHARE else ""
+            lower = f"Set gpu_memory_utilization={fits:g}, or leave it out. " if fits >= least else ""
             if co_tenants := sizing.co_tenants(gpu, facts):
                 holder = sizing.how_to_stop(co_tenants, spec.application)
+            elif facts.reserved.keys() - {spec.key}:
+                holder = "The rest is kept for an embedding or scoring model of this program."
             elif spec.rapids_share:
                 holder = "The RAPIDS pool holds part of it: lower spark.rapids.memory.gpu.allocFraction."
             else:

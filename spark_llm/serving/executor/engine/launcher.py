@@ -9,7 +9,7 @@ from tenacity import AsyncRetrying
 
 from spark_llm.serving.executor.engine.engine_log import EngineLog
 from spark_llm.serving.executor.engine.engine_process import EngineProcess
-from spark_llm.serving.executor.host import facts, repositories
+from spark_llm.serving.executor.host import adapters, facts, repositories
 from spark_llm.serving.executor.host.environment import inherited_environment
 from spark_llm.serving.executor.host.executor import Executor, start_time
 from spark_llm.serving.executor.host.ports import Reservations, interface_of
@@ -47,7 +47,7 @@ class Launcher:
         """Starts the engine's process. `master` is the address at which a group's engines meet. Raises ConfigError."""
         spec, held, link = self.lease.spec, self.reservations, self.lease.link
         self._file_stamps = await asyncio.to_thread(identity.file_stamps, spec)
-        host, adapters = await self._facts_and_adapters()
+        host, folders = await self._facts_and_adapters()
         self.profile = await asyncio.to_thread(identity.profile, spec, host.model)
         port, member = 0, None
         if not rank and listens_on_port(spec, host):
@@ -56,9 +56,12 @@ class Launcher:
             member = Member(rank, *master, address := link.own_address(), interface_of(address))
         inherited = inherited_environment(spec)
         slot = held.cache_slot(cache_root(inherited))
-        place = Place(self._folder.engine_socket, port, held.internal_port, slot, self.own_key, member, adapters)
+        rank_of_adapters = await asyncio.to_thread(adapters.largest_rank, spec, folders)
+        socket = self._folder.engine_socket
+        place = Place(socket, port, held.internal_port, slot, self.own_key, member, folders, rank_of_adapters)
         launch = plan_launch(spec, host, inherited, place)
         engine = self.engine = EngineProcess(launch, self.log, host.model)
+        repositories.download_weights_meanwhile(spec, host.model)
         self.gpus = [gpu.device for gpu in host.gpus]
         owner = spec.model, spec.key, spec.application, self._executor.id
         held_gpus = [] if host.on_cpu else [gpu.identity for gpu in host.gpus]
@@ -75,13 +78,14 @@ class Launcher:
         spec, seconds = self.lease.spec, self.lease.startup_timeout
 
         async def gather() -> tuple[facts.HostFacts, dict[str, str] | None]:
-            host = await asyncio.to_thread(facts.gather, spec, self._executor, patient=True)
+            known = facts.take_probes(self.lease, self._executor, self._file_stamps)
+            host = await asyncio.to_thread(facts.gather, self.lease, self._executor, patient=True, known=known)
             return host, await asyncio.to_thread(repositories.adapter_folders, spec, seconds)
 
         def is_limited(found: tuple[facts.HostFacts, dict[str, str] | None]) -> bool:
-            host, adapters = found
-            return adapters is None or bool(host.model and host.model.problem == "rate_limited")
+            host, folders = found
+            return folders is None or bool(host.model and host.model.problem == "rate_limited")
 
         retrying = AsyncRetrying(**repositories.retrying_while_limited(is_limited, seconds, self.log.note))
-        host, adapters = await retrying.wraps(gather)()
-        return host, adapters or {}
+        host, folders = await retrying.wraps(gather)()
+        return host, folders or {}

@@ -10,7 +10,8 @@ import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -18,13 +19,13 @@ from typing import Any
 import psutil
 
 from spark_llm.errors import ConfigError
-from spark_llm.serving.executor.host import run_folder
+from spark_llm.serving.executor.host import adapters, run_folder
 from spark_llm.serving.executor.host.environment import engine_python, inherited_environment
 from spark_llm.serving.executor.host.executor import Executor
 from spark_llm.serving.executor.host.gpus import Gpu, choose_gpus, read_hardware
 from spark_llm.serving.executor.host.ports import public_addresses
 from spark_llm.serving.executor.host.run_folder import Claim
-from spark_llm.serving.spec import ServerSpec
+from spark_llm.serving.spec import Lease, ServerSpec
 
 _PROBE_SECONDS = 20
 _POOLING_SUFFIXES = ("BertModel", "RobertaModel", "ForSequenceClassification")
@@ -69,6 +70,8 @@ class ModelFacts:
     is_sentence_model: bool = False
     vocabulary_folder: str | None = None
     """Where a copy of gpt-oss's vocabulary lies; without one, vLLM downloads it at each start."""
+    missing_weights: list[str] = field(default_factory=list)
+    """The files that vLLM is sure to download."""
 
     @property
     def text_config(self) -> dict[str, Any]:
@@ -106,6 +109,9 @@ class HostFacts:
     run_folder_problem: str | None = None
     host_gpus: int = 0
     public_addresses: tuple[str, ...] = ()
+    adapters_without_config: tuple[str, ...] = ()
+    reserved: Mapping[str, int] = field(default_factory=dict)
+    """As in the Lease."""
 
     @property
     def on_cpu(self) -> bool:
@@ -126,17 +132,28 @@ _VARIABLES = (
 )
 
 
-def gather(spec: ServerSpec, executor: Executor, patient: bool = False) -> HostFacts:
+@dataclass(frozen=True)
+class Probes:
+    """The facts that are slow to find."""
+
+    engine: EngineFacts
+    model: ModelFacts
+
+
+def gather(lease: Lease, executor: Executor, patient: bool = False, known: Probes | None = None) -> HostFacts:
     """Gathers the facts of this host.
 
     A check can be skipped if a fact is slow to come. A launch cannot, so it is patient.
     """
+    spec = lease.spec
     timeout = _PROBE_SECONDS * (6 if patient else 1)
     if problem := run_folder.problem():
         return HostFacts(executor.id, executor.host, run_folder_problem=problem)
     environment = inherited_environment(spec)
     engine = model = None
-    if spec.command is None:
+    if known:
+        engine, model = known.engine, known.model
+    elif spec.command is None:
         with ThreadPoolExecutor(1) as pool:
             probing = pool.submit(probe_model, spec, environment, timeout)
             engine, model = probe_engine(engine_python(spec), environment, timeout), probing.result()
@@ -173,7 +190,28 @@ def gather(spec: ServerSpec, executor: Executor, patient: bool = False) -> HostF
         variables={name: environment[name] for name in _VARIABLES if name in environment},
         host_gpus=len(hardware.gpus),
         public_addresses=public_addresses(),
+        adapters_without_config=() if spec.command else adapters.without_config(spec),
+        reserved=lease.reserved,
     )
+
+
+def leave_probes(lease: Lease, executor: Executor, found: HostFacts, stamps: object) -> None:
+    """Leaves a survey's probes for the launch that follows it. `stamps` are those of the files before the probes."""
+    if found.engine and found.engine.version and found.model and not found.model.problem:
+        note = json.dumps([lease.id, repr(stamps), asdict(Probes(found.engine, found.model))])
+        executor.write_note(f"probes-{lease.spec.key}", note)
+
+
+def take_probes(lease: Lease, executor: Executor, stamps: object) -> Probes | None:
+    """Returns the probes of this lease's survey, once, and only if the model's files are as they were."""
+    name = f"probes-{lease.spec.key}"
+    note = executor.read_note(name)
+    executor.write_note(name)
+    with suppress(ValueError):  # there is none, or another task is writing it
+        lease_id, earlier_stamps, found = json.loads(note or "")
+        if (lease_id, earlier_stamps) == (lease.id, repr(stamps)):
+            return Probes(EngineFacts(**found["engine"]), ModelFacts(**found["model"]))
+    return None
 
 
 def probe_engine(python: str, environment: Mapping[str, str], timeout: float) -> EngineFacts:
@@ -198,7 +236,9 @@ def probe_model(spec: ServerSpec, environment: Mapping[str, str], timeout: float
     return ModelFacts(**{**found, **({"identity": f"{spec.model}@{commit}"} if commit else {})})
 
 
-def ask_about_files(question: Sequence[object], environment: Mapping[str, str], timeout: float) -> dict[str, Any]:
+def ask_about_files(
+    question: Sequence[object], environment: Mapping[str, str], timeout: float | None
+) -> dict[str, Any]:
     """Calls a function of `model_files` in a process of its own, since the Hub's client reads its variables once."""
     ours = {**environment, "PYTHONPATH": os.pathsep.join(sys.path)}
     return _run(
@@ -209,7 +249,7 @@ def ask_about_files(question: Sequence[object], environment: Mapping[str, str], 
     )
 
 
-def _run(command: list[str], text: str, environment: Mapping[str, str], timeout: float) -> dict[str, Any]:
+def _run(command: list[str], text: str, environment: Mapping[str, str], timeout: float | None) -> dict[str, Any]:
     done = subprocess.run(
         command, input=text, env=environment, capture_output=True, text=True, timeout=timeout, check=False
     )

@@ -21,6 +21,7 @@ _SAMPLE = 1 << 20
 _BYTES_OF_A_TENSOR = 4096
 # On a network disk a read takes milliseconds, and a large model has tens of thousands of tensors.
 _READS_AT_ONCE = 64
+_DOWNLOADS_AT_ONCE = 8
 _READ_WHOLE = 128 << 20
 _NOT_LOADED = re.compile(r"^\.|\.(log|out|jsonl|md|png)$|tfevents|^(trainer_state|optimizer|scheduler|rng_state)")
 _TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", "tokenizer_config.json")
@@ -130,6 +131,14 @@ def snapshots(commits: dict[str, str]) -> dict[str, Any]:
     return {"folders": folders}
 
 
+def download(name: str, commit: str, download_dir: str | None, files: list[str]) -> dict[str, Any]:
+    import huggingface_hub as hub
+
+    with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
+        list(pool.map(partial(hub.hf_hub_download, name, revision=commit, cache_dir=download_dir), files))
+    return {}
+
+
 def _note_commit(ref: Path, commit: str) -> None:
     """Writes a branch's commit into the cache.
 
@@ -204,8 +213,12 @@ def describe_repository(name: str, revision: str | None, download_dir: str | Non
     weights = weight_files(list(sizes))
     with ThreadPoolExecutor(16) as pool:  # mirrors leave sizes and hashes out of the listing
         list(pool.map(ask_about, [file for file in weights if not (sizes[file] and file in hashes)]))
-    missing = sum(sizes[file] for file in weights if not is_cached(file))
-    return {**facts, **_contents(config.parent, sizes), "identity": f"{name}@{info.sha}", "download_bytes": missing}
+    missing = [file for file in weights if not is_cached(file)]
+    facts.update(_contents(config.parent, sizes), identity=f"{name}@{info.sha}")
+    facts["download_bytes"] = sum(sizes[file] for file in missing)
+    if not any(file.startswith("consolidated") for file in sizes):  # else vLLM may load that set in place of ours
+        facts["missing_weights"] = missing
+    return facts
 
 
 def _has_config(name: str, revision: str | None) -> bool:
@@ -252,5 +265,5 @@ def describe(model: str, revision: str | None, download_dir: str | None, commit:
 
 if __name__ == "__main__":
     asked, *arguments = json.load(sys.stdin)
-    functions: dict[str, Any] = {"describe": describe, "commits": commits, "snapshots": snapshots}
+    functions: dict[str, Any] = {one.__name__: one for one in (describe, commits, snapshots, download)}
     print(json.dumps(functions[asked](*arguments)))

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import json
 import os
 import random
 import re
 import subprocess
+import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -14,8 +14,9 @@ from typing import Any
 import tenacity
 
 from spark_llm.errors import ConfigError
+from spark_llm.serving.executor.host import adapters
 from spark_llm.serving.executor.host.environment import inherited_environment
-from spark_llm.serving.executor.host.facts import ask_about_files
+from spark_llm.serving.executor.host.facts import ModelFacts, ask_about_files
 from spark_llm.serving.spec import ServerSpec
 
 _REPOSITORY = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
@@ -43,7 +44,7 @@ def retrying_while_limited(
 def resolve(spec: ServerSpec) -> dict[str, str] | None:
     """Returns the commit of each repository, where that can be told. None while the Hub limits the rate."""
     args = spec.engine_args
-    wanted = dict.fromkeys(map(_source, _adapters(spec)))
+    wanted = dict.fromkeys(map(adapters.source_of, adapters.listed(spec)))
     wanted[str(args.get("tokenizer") or "")] = args.get("tokenizer_revision") or args.get("revision")
     wanted[spec.model] = args.get("revision")
     wanted = {name: one for name, one in wanted.items() if _REPOSITORY.fullmatch(name) and not os.path.exists(name)}
@@ -61,11 +62,30 @@ def adapter_folders(spec: ServerSpec, timeout: float) -> dict[str, str] | None:
 
     None while the Hub limits the rate.
     """
-    wanted = {name: spec.commits[name] for name in map(_source, _adapters(spec)) if name in spec.commits}
+    wanted = {
+        name: spec.commits[name] for name in map(adapters.source_of, adapters.listed(spec)) if name in spec.commits
+    }
     try:
         return ask_about_files(("snapshots", wanted), inherited_environment(spec), timeout)["folders"] if wanted else {}
     except (OSError, ValueError, subprocess.TimeoutExpired) as error:
-        raise ConfigError(f"The adapters cannot be downloaded: {error}. Check lora_modules and HF_TOKEN.") from None
+        raise ConfigError(f"The adapters cannot be downloaded: {error}. Check their names and HF_TOKEN.") from None
+
+
+def download_weights_meanwhile(spec: ServerSpec, model: ModelFacts | None) -> None:
+    """Starts to download the weights, which vLLM would do only after its imports.
+
+    The Hub's client locks each file, so vLLM waits for these and fetches none twice. It also reports any failure.
+    """
+    loads_as_usual = spec.engine_args.get("load_format") in (None, "auto", "safetensors")
+    if not (model and model.missing_weights and loads_as_usual and spec.model in spec.commits):
+        return
+    files = spec.model, spec.commits[spec.model], spec.engine_args.get("download_dir"), model.missing_weights
+
+    def download() -> None:
+        with suppress(OSError, ValueError):
+            ask_about_files(("download", *files), inherited_environment(spec), timeout=None)
+
+    threading.Thread(target=download, name="spark-llm-download", daemon=True).start()
 
 
 def pinned_arguments(spec: ServerSpec, folders: Mapping[str, str]) -> dict[str, Any]:
@@ -78,14 +98,10 @@ def pinned_arguments(spec: ServerSpec, folders: Mapping[str, str]) -> dict[str, 
         unpinned = args.get("tokenizer_revision") or args.get("revision") or ("main" if pinned else None)
         pinned["tokenizer_revision"] = spec.commits.get(tokenizer, unpinned)
     if folders:
-        pinned["lora_modules"] = [{**one, "path": folders.get(one["path"], one["path"])} for one in _adapters(spec)]
+        pinned["lora_modules"] = [
+            {**one, "path": folders.get(one["path"], one["path"])} for one in adapters.listed(spec)
+        ]
     return pinned
-
-
-def adapter_commits(spec: ServerSpec) -> tuple[tuple[str, str], ...]:
-    """Returns each adapter's name and commit."""
-    pinned = (one for one in _adapters(spec) if _source(one) in spec.commits)
-    return tuple((str(one.get("name")), spec.commits[_source(one)]) for one in pinned)
 
 
 def tokenizer_commit(spec: ServerSpec) -> str:
@@ -94,27 +110,7 @@ def tokenizer_commit(spec: ServerSpec) -> str:
     return "" if tokenizer == spec.model else spec.commits.get(tokenizer, "")
 
 
-def _adapters(spec: ServerSpec) -> list[dict[str, Any]]:
-    """Parses `lora_modules`, where an adapter is given as name=path or as JSON."""
-    given, found = spec.engine_args.get("lora_modules") or [], []
-    for entry in given if isinstance(given, list | tuple) else [given]:
-        with suppress(ValueError):  # vLLM names the mistake
-            if isinstance(entry, Mapping) or str(entry).startswith("{"):
-                found.append(dict(entry) if isinstance(entry, Mapping) else json.loads(entry))
-            else:
-                found.append(dict(zip(("name", "path"), str(entry).split("=", 1), strict=True)))
-    return found
-
-
-def _source(adapter: Mapping[str, Any]) -> str:
-    return str(adapter.get("path") or "")
-
-
 def served_names(spec: ServerSpec) -> tuple[str, ...]:
     """Returns the model's names, and then its adapters'."""
     given = spec.engine_args.get("served_model_name") or spec.model
-    return *([given] if isinstance(given, str) else given), *adapter_names(spec)
-
-
-def adapter_names(spec: ServerSpec) -> tuple[str, ...]:
-    return tuple(adapter["name"] for adapter in _adapters(spec))
+    return *([given] if isinstance(given, str) else given), *adapters.names(spec)

@@ -38,3 +38,10 @@ def test_labels_on_a_joins_own_result_say_nothing_of_the_pairs_that_the_model_re
     rows, truth = sample(200, 1, 3, seed=1)
     assert not fitted(rows, truth, may_believe_letters=True).needs_a_yes
     assert fitted(rows[rows[:, 0] > 0], truth[rows[:, 0] > 0], may_believe_letters=True).needs_a_yes
+
+
+def test_a_model_that_adds_less_than_one_pair_to_the_letters_is_not_paid_for():
+    samples = [sample(100, 0, 3, seed) for seed in range(12)]
+    fits = [(fitted(rows, truth, may_believe_letters=True), truth.sum()) for rows, truth in samples]
+    narrow = [fit for fit, matches in fits if 0 <= fit.scores[BOTH].f1 - fit.scores[LETTERS].f1 < 0.5 / matches]
+    assert {fit.believed for fit in narrow} == {LETTERS}

@@ -19,9 +19,10 @@ if TYPE_CHECKING:
     from spark_llm.operators.udf.function import LLMFunction
     from spark_llm.serving.driver.checks.report import CheckReport, Finding
     from spark_llm.serving.vllm.diagnosis import Diagnosis, diagnose
-    from spark_llm.stats import Stats
+    from spark_llm.stats import CallReport, Stats
 
 __all__ = [
+    "CallReport",
     "CheckReport",
     "Checkpoint",
     "ConfigError",
@@ -45,6 +46,7 @@ __all__ = [
 
 # Loaded on first use: supervisors and the command line import this package and need little of it.
 _HOMES = {
+    "CallReport": "stats",
     "CheckReport": "serving.driver.checks.report",
     "Checkpoint": "checkpoint.catalog",
     "Diagnosis": "serving.vllm.diagnosis",

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, fields
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from spark_llm.display import Table, counted, svg_line
 from spark_llm.errors import InferenceError, without_quotation
+
+if TYPE_CHECKING:
+    from pyspark.sql import DataFrame
 
 _CALLS_KEPT = 32
 CALL_FAILED = "call_failed"
@@ -97,7 +100,7 @@ class Stats(Table):
             *([("decided by the classifier", f"{self.classifier_rows:,}")] if self.classifier_rows else []),
             ("errors", errors or "none"),
             *([("withheld values", f"{self.withheld_values:,}")] if self.withheld_values else []),
-            ("cut off", f"{self.cut_off:,}"),
+            ("at a token limit", f"{self.cut_off:,}"),
             *([("truncated", f"{self.truncated:,}")] if self.truncated else []),
             ("prompt tokens", f"{self.prompt_tokens:,}"),
             ("completion tokens", f"{self.completion_tokens:,}"),
@@ -116,6 +119,28 @@ class Stats(Table):
         throughput = svg_line("Tokens a second", [(one.seconds, one.tokens_a_second) for one in self.history])
         queue = svg_line("Requests waiting in the servers", [(one.seconds, one.queue) for one in self.history])
         return super()._repr_html_() + throughput + queue
+
+
+@dataclass(frozen=True)
+class CallReport(Stats):
+    """What one call has done and cost. The figures about the servers' load include any calls that ran beside it."""
+
+    verb: str = ""
+    requests: int = 0
+    seconds: float = 0.0
+    gpu_seconds: float | None = None
+    """The seconds times the GPUs of all servers. None for an Endpoint."""
+    failed: DataFrame | None = field(default=None, repr=False, compare=False)
+    """The rows that failed, with a column `error`. None if the call was refused before it read any."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """Returns the figures as values that JSON takes. None of them holds a prompt or a key."""
+        values = {one.name: getattr(self, one.name) for one in fields(self) if one.name not in ("failed", "history")}
+        values.update(errors=dict(self.errors), unshared=dict(self.unshared), lost_servers=list(self.lost_servers))
+        return {"verb": self.verb, **values}
+
+    def _table(self) -> list[tuple[str, str]]:
+        return [*super()._table(), ("requests", f"{self.requests:,}")]
 
 
 @dataclass

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import importlib
 import os
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from functools import wraps
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
+from weakref import WeakKeyDictionary
 
 from spark_llm.errors import first_line, unwrap
-from spark_llm.stats import Stats
+from spark_llm.stats import CallReport, Stats
 
 if TYPE_CHECKING:
     from openai import OpenAI
@@ -26,6 +29,28 @@ if TYPE_CHECKING:
 
 Location = str | os.PathLike[str] | None
 Self = TypeVar("Self", bound="Verbs")
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+class _OfThisThread(threading.local):
+    """Kept apart from the managers, which are pickled into tasks."""
+
+    def __init__(self) -> None:
+        self.last_calls: WeakKeyDictionary[Verbs, CallReport] = WeakKeyDictionary()
+
+
+_of_this_thread = _OfThisThread()
+
+
+def _runs_at_once(verb: Method) -> Method:
+    """Has a verb begin a new `last_call`, so that one which is refused does not leave the report of another."""
+
+    @wraps(verb)
+    def call(self: Verbs, *arguments: Any, **options: Any) -> Any:
+        self._record(CallReport(verb=verb.__name__))
+        return verb(self, *arguments, **options)
+
+    return cast(Method, call)
 
 
 class Verbs:
@@ -63,6 +88,7 @@ class Verbs:
 
         return score_udf(self._backend, options)
 
+    @_runs_at_once
     def generate(
         self,
         df: DataFrame,
@@ -72,21 +98,24 @@ class Verbs:
         checkpoint: Location = None,
         checkpoint_interval: float = 180.0,
         max_requests: int | None = None,
+        retry_errors: bool = False,
         **options: Unpack[TextOptions],
     ) -> DataFrame:
         """Runs now and returns `df` with the answers to `template` in the column `output`. Equal rows are sent once.
 
         With `checkpoint`, answers are committed there about every `checkpoint_interval` seconds, and the same
         call later goes on from them. The result is kept there too; without, it lives in the executors' storage.
-        A call that needs more than `max_requests` requests raises before it sends them.
+        A call that needs more than `max_requests` requests raises before it sends them. With `retry_errors`, the
+        failures in the checkpoint are asked about again.
 
             llm.generate(df, "Summarise: {review}", checkpoint="s3a://bucket/summaries")
         """
         from spark_llm.operators.generate import Generate
 
         task = Generate(template=template, output=output, options=options)
-        return self._run(task, df, checkpoint, interval=checkpoint_interval, max_requests=max_requests)
+        return self._run(task, df, checkpoint, checkpoint_interval, max_requests, retry_errors)
 
+    @_runs_at_once
     def with_columns(
         self,
         df: DataFrame,
@@ -95,6 +124,7 @@ class Verbs:
         *,
         checkpoint_interval: float = 180.0,
         max_requests: int | None = None,
+        retry_errors: bool = False,
     ) -> DataFrame:
         """Runs now and returns `df` with a column for each UDF, in one pass. It saves and resumes as `generate` does.
 
@@ -105,8 +135,9 @@ class Verbs:
         from spark_llm.operators.with_columns import WithColumns
 
         task = WithColumns(columns=columns, connector=self._backend.connector)
-        return self._run(task, df, checkpoint, interval=checkpoint_interval, max_requests=max_requests)
+        return self._run(task, df, checkpoint, checkpoint_interval, max_requests, retry_errors)
 
+    @_runs_at_once
     def embed(
         self,
         df: DataFrame,
@@ -117,6 +148,7 @@ class Verbs:
         *,
         checkpoint_interval: float = 180.0,
         max_requests: int | None = None,
+        retry_errors: bool = False,
         **options: Unpack[CommonOptions],
     ) -> DataFrame:
         """Runs now and returns `df` with the embedding of `template` in the `array<float>` column `output`.
@@ -128,8 +160,9 @@ class Verbs:
         from spark_llm.operators.embed import Embed
 
         task = Embed(template=template, output=output, options={**options, "dimensions": dimensions})
-        return self._run(task, df, checkpoint, interval=checkpoint_interval, max_requests=max_requests)
+        return self._run(task, df, checkpoint, checkpoint_interval, max_requests, retry_errors)
 
+    @_runs_at_once
     def extract(
         self,
         df: DataFrame,
@@ -146,6 +179,7 @@ class Verbs:
         checkpoint: Location = None,
         checkpoint_interval: float = 180.0,
         max_requests: int | None = None,
+        retry_errors: bool = False,
         **options: Any,
     ) -> DataFrame:
         """Runs now and returns `df` with the fields of `schema` that each row's text states, however long it is.
@@ -169,8 +203,9 @@ class Verbs:
             chunk_tokens=chunk_tokens,
             options={**options, "schema": schema},
         )
-        return self._run(task, df, checkpoint, interval=checkpoint_interval, max_requests=max_requests)
+        return self._run(task, df, checkpoint, checkpoint_interval, max_requests, retry_errors)
 
+    @_runs_at_once
     def classify(
         self,
         df: DataFrame,
@@ -185,6 +220,7 @@ class Verbs:
         checkpoint: Location = None,
         checkpoint_interval: float = 180.0,
         max_requests: int | None = None,
+        retry_errors: bool = False,
         **options: Unpack[TextOptions],
     ) -> DataFrame:
         """Runs now and returns `df` with one of `labels` for each row. The verb tells the model the labels.
@@ -210,8 +246,9 @@ class Verbs:
             features=features,
             options=options,
         )
-        return self._run(task, df, checkpoint, interval=checkpoint_interval, max_requests=max_requests)
+        return self._run(task, df, checkpoint, checkpoint_interval, max_requests, retry_errors)
 
+    @_runs_at_once
     def filter(
         self,
         df: DataFrame,
@@ -227,6 +264,7 @@ class Verbs:
         checkpoint: Location = None,
         checkpoint_interval: float = 180.0,
         max_requests: int | None = None,
+        retry_errors: bool = False,
         **options: Unpack[TextOptions],
     ) -> DataFrame:
         """Runs now and returns the rows of `df` for which the model answers the template `question` with yes.
@@ -252,8 +290,9 @@ class Verbs:
             features=features,
             options=options,
         )
-        return self._run(task, df, checkpoint, interval=checkpoint_interval, max_requests=max_requests)
+        return self._run(task, df, checkpoint, checkpoint_interval, max_requests, retry_errors)
 
+    @_runs_at_once
     def join(
         self,
         left: DataFrame,
@@ -274,6 +313,7 @@ class Verbs:
         checkpoint: Location = None,
         checkpoint_interval: float = 180.0,
         max_requests: int | None = None,
+        retry_errors: bool = False,
         **options: Unpack[TextOptions],
     ) -> DataFrame:
         """Runs now and returns the pairs of rows, as structs `left` and `right`, for which `question` gets a yes.
@@ -303,8 +343,9 @@ class Verbs:
             trial=trial,
             options=options,
         )
-        return self._run(task, left, checkpoint, interval=checkpoint_interval, max_requests=max_requests)
+        return self._run(task, left, checkpoint, checkpoint_interval, max_requests, retry_errors)
 
+    @_runs_at_once
     def deduplicate(
         self,
         df: DataFrame,
@@ -322,6 +363,7 @@ class Verbs:
         checkpoint: Location = None,
         checkpoint_interval: float = 180.0,
         max_requests: int | None = None,
+        retry_errors: bool = False,
         **options: Unpack[TextOptions],
     ) -> DataFrame:
         """Runs now and returns `df` with a column `output`, which is equal for rows that are the same thing.
@@ -346,8 +388,9 @@ class Verbs:
             trial=trial,
             options=options,
         )
-        return self._run(task, df, checkpoint, interval=checkpoint_interval, max_requests=max_requests)
+        return self._run(task, df, checkpoint, checkpoint_interval, max_requests, retry_errors)
 
+    @_runs_at_once
     def summarize(
         self,
         df: DataFrame,
@@ -361,6 +404,7 @@ class Verbs:
         checkpoint: Location = None,
         checkpoint_interval: float = 180.0,
         max_requests: int | None = None,
+        retry_errors: bool = False,
         **options: Unpack[TextOptions],
     ) -> DataFrame:
         """Runs now and returns the columns of `by` with one answer to `instruction` for each group, however large.
@@ -381,8 +425,9 @@ class Verbs:
             chunk_tokens=chunk_tokens,
             options=options,
         )
-        return self._run(task, df, checkpoint, interval=checkpoint_interval, max_requests=max_requests)
+        return self._run(task, df, checkpoint, checkpoint_interval, max_requests, retry_errors)
 
+    @_runs_at_once
     def batch(
         self,
         df: DataFrame,
@@ -390,6 +435,7 @@ class Verbs:
         *,
         checkpoint_interval: float = 180.0,
         max_requests: int | None = None,
+        retry_errors: bool = False,
         **options: Unpack[BatchOptions],
     ) -> DataFrame:
         """Runs requests in OpenAI's batch format now, and returns `id`, `custom_id`, `response` and `error` for each.
@@ -401,27 +447,33 @@ class Verbs:
         from spark_llm.operators.batch.task import Batch
 
         task = Batch(options=options)
-        return self._run(task, df, checkpoint, interval=checkpoint_interval, max_requests=max_requests)
+        return self._run(task, df, checkpoint, checkpoint_interval, max_requests, retry_errors)
 
+    @_runs_at_once
     def estimate(
         self,
-        df: DataFrame,
+        df: DataFrame | None = None,
         template: str | Mapping[str, LLMFunction] | None = None,
         *,
         verb: str | None = None,
         checkpoint: Location = None,
+        rows: int | None = None,
+        servers: int | None = None,
+        price_per_gpu_hour: float | None = None,
         **arguments: Any,
     ) -> Estimate:
-        """Returns what a verb would cost with these arguments. It answers a small sample to find out.
+        """Returns what a verb would cost with these arguments. One server answers a sample, at a bounded cost.
 
-        Without `verb`, that is the one which the arguments belong to, or else `generate`, or `embed` on an embedding
-        model. With `checkpoint`, only what that lacks is priced.
+        Without `verb`, that is the one which the arguments fit. With `checkpoint`, only what that lacks is priced.
+        `rows` takes `df` for a sample of a table of that size, and `servers` prices the job on so many.
 
-            print(llm.estimate(df, "{ticket}", verb="classify", labels=["billing", "bug"], checkpoint=path))
+            print(llm.estimate(df.limit(200), "Summarise: {review}", rows=50_000_000, servers=80, price_per_gpu_hour=3))
         """
-        from spark_llm.operators.estimate.estimate import estimate
+        from spark_llm.operators.estimate.estimate import Job, estimate_call
 
-        return estimate(self._backend, df, template, verb, checkpoint, arguments)
+        job = Job(rows, servers, price_per_gpu_hour)
+        given = {"df": df, "template": template, "checkpoint": checkpoint, **arguments}
+        return estimate_call(self._backend, verb, given, job, self._record)
 
     def openai_client(self, **options: Any) -> OpenAI:
         """Returns a client for calls of your own; `options` go to `openai.OpenAI`. Close it when done.
@@ -453,12 +505,30 @@ class Verbs:
         monitor.progress.update(now=True)
         return monitor.stats()
 
+    @property
+    def last_call(self) -> CallReport | None:
+        """What this thread's last call has done and cost, even if it raised. None before the first.
+
+        Example: `llm.last_call.gpu_seconds`, `llm.last_call.failed.show()` or `llm.last_call.to_dict()`
+        """
+        return _of_this_thread.last_calls.get(self)
+
+    def _record(self, report: CallReport) -> None:
+        _of_this_thread.last_calls[self] = report
+
     def _run(
-        self, task: Task, df: DataFrame, checkpoint: Location, *, interval: float, max_requests: int | None
+        self,
+        task: Task,
+        df: DataFrame,
+        checkpoint: Location,
+        interval: float,
+        max_requests: int | None,
+        retry_errors: bool,
     ) -> DataFrame:
         from spark_llm.execution.task import call_settings
 
-        return task.call(self._backend, df, call_settings(checkpoint, interval, max_requests)).judged()
+        settings = call_settings(checkpoint, interval, max_requests, retry_errors)
+        return task.call(self._backend, df, settings, self._record).judged()
 
     def __enter__(self: Self) -> Self:
         return self

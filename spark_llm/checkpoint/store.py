@@ -54,6 +54,7 @@ class Place:
     path: str
     interval: float
     is_unasked: bool = False
+    retry_errors: bool = False
 
 
 class _Task:
@@ -91,7 +92,8 @@ class CheckpointStore(Store):
     ) -> None:
         super().__init__(workspace, call)
         self.interval = place.interval
-        self._is_unasked = place.is_unasked
+        # In a checkpoint that the user has not asked for, whatever refused a row may have been mended since.
+        self._retries_errors = place.retry_errors or place.is_unasked
         self._deployment = deployment
         self._about = about
         if (problem := deployment.info.identity_problem) and not place.is_unasked:
@@ -131,8 +133,6 @@ class CheckpointStore(Store):
         task, found = self._task(part), []
         if task.commits.live:
             stored = task.commits.read(task.commits.live).drop("file")
-            if self._is_unasked:  # whatever refused a row may have been mended since
-                stored = stored.where("error_kind is null")
             found.append(lookup.only_wanted(stored, wanted.select("key"), count))
         earlier = [self._older.read(source, part.recipe) for source in self._sources[part]]
         earlier += [stored] if part.recipe.earlier_key_fields and task.commits.live else []
@@ -145,7 +145,8 @@ class CheckpointStore(Store):
         if not found:
             return None
         self._check_source(task)
-        return lookup.best_records(wanted, union(found), part.recipe, self._deployment.info)
+        best = lookup.best_records(wanted, union(found), part.recipe, self._deployment.info)
+        return best.where("error_kind is null") if self._retries_errors else best
 
     def _check_source(self, task: _Task) -> None:
         model = self._deployment.info.model

@@ -79,6 +79,15 @@ def _add_verbs() -> Mapping[str, Flag]:
 
     for kind in TASKS.values():
         add(kind)
+
+    @app.command()
+    @_taking(verbs.flags_of_estimate())
+    def estimate(config: ConfigFile = None, **flags: Any) -> None:
+        """Say what another command would cost with these flags. One server answers a sample, and nothing is written."""
+        from spark_llm.cli.pricing import price_job
+
+        price_job(Config.of({**flags, "config": config}, verbs.OF_ALL_VERBS))
+
     return verbs.OF_ALL_VERBS
 
 

@@ -23,8 +23,11 @@ _SPELLINGS: dict[str, str | Callable[[re.Match[str]], str]] = {
     r"output=(?=[\s.,)])": "--column",
     r"Endpoint\(\.\.\., weights=('[^']*')\)": r"--weights \1",
     r"weights=(?=')": "--weights ",
+    r"verb='(\w+)'": r"--verb \1",
     r"max_requests=(?=\d)": "--max-requests ",
-    r"^(\w+_\w+|labels|agreement|recall|precision|confidence)(?= must be)": lambda found: _flag(found[1]),
+    r"^(\w+_\w+|labels|rows|servers|verb|agreement|recall|precision|confidence)(?= must be)": lambda found: _flag(
+        found[1]
+    ),
 }
 
 

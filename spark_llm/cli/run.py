@@ -1,116 +1,64 @@
-"""Runs a verb from INPUT to OUTPUT. It checks what it can before a server starts, the quickest first."""
+"""Runs a verb from INPUT to OUTPUT."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import nullcontext
 from dataclasses import replace
 from decimal import Decimal
-from typing import Any
+from functools import partial
+from pathlib import Path
 
 from pyspark.sql import DataFrame, types
 from pyspark.sql import functions as F
 
-from spark_llm.checkpoint import placement
-from spark_llm.checkpoint.folder import Folder
 from spark_llm.cli.config import FLAGS, Config
-from spark_llm.cli.files import output_checks, reading
-from spark_llm.cli.files.csv_records import loosely
-from spark_llm.cli.files.places import FORMATS, Place, suffix_of
+from spark_llm.cli.files.places import Place
 from spark_llm.cli.files.record_files import AS_TYPED, POSITION
 from spark_llm.cli.files.writing import Output
+from spark_llm.cli.job import Job, opened_job
 from spark_llm.cli.messages import with_flags
 from spark_llm.cli.own_checkpoint import own_checkpoint
-from spark_llm.cli.session import llm_for, open_session
-from spark_llm.cli.verbs import argument_flags
 from spark_llm.display import counted
 from spark_llm.errors import ConfigError, InferenceError, RowError
 from spark_llm.execution.outcome import Result
-from spark_llm.execution.runner import CallSettings
-from spark_llm.execution.task import Preview, Task, call_settings
+from spark_llm.execution.task import Preview, Task
 from spark_llm.log import logger
 from spark_llm.requests.frames import inputs
 from spark_llm.requests.frames.columns import column_type
 from spark_llm.requests.recipe import Recipe
-from spark_llm.requests.template import Template
 from spark_llm.schema.json_text import as_text
-from spark_llm.serving.driver.backends import Defaults
-from spark_llm.serving.vllm.thinking import Thinking
+from spark_llm.stats import CallReport
 
 _PROMPTS_SHOWN = 3
 _CHARACTERS_SHOWN = 2000
 
 
 def run_job(task: Task, config: Config) -> None:
-    interval = CallSettings.checkpoint_interval if config.checkpoint_interval is None else config.checkpoint_interval
-    settings = call_settings(config.checkpoint, interval, config.max_requests)
-    fields = task.inputs()
-    is_of_lines = fields["df"] is None
-    source = Place.of(config.input or "", "jsonl" if is_of_lines else config.format)
+    is_of_lines = task.inputs()["df"] is None
     target = Place.of(config.output or "", "jsonl" if is_of_lines else config.output_format, "--output-format")
-    others = [name for name in fields if name != "df"]
-    sources = [source, *(_place_of_argument(config, name) for name in others)]
-    labelled_places = [Place.of(config.calibrate_on)] if config.calibrate_on else []
-    read_places = [*sources, *labelled_places, *(Place(file, ".txt") for file in config.files)]
-    for place in read_places:
-        output_checks.check_local(target, place, config.checkpoint, config.overwrite)
-    given = [reading.Input(source, config, fields["df"])]
-    for name, place in zip(others, sources[1:], strict=True):
-        given.append(_further_input(place, config, name, fields[name]))
-    if len(files := [one.file for one in given if one.file]) == len(given):
-        _respelt(task, [list(file.kinds) for file in files], sources)
-    labelled = [_further_input(place, config, "calibrate", ["label"]) for place in labelled_places]
-    needs_catalog = any(place.format == "table" for place in (*read_places, target))
-    with open_session(config, needs_catalog=needs_catalog, output=target) as spark, ExitStack() as opened:
-        df, *other_frames = frames = [opened.enter_context(one.opened(spark)) for one in given]
-        task = _respelt(task, [one.drop(POSITION, AS_TYPED).columns for one in frames], sources)
-        arguments: dict[str, Any] = dict(zip(others, other_frames, strict=True))
-        if labelled and "calibrate" in argument_flags(type(task)):
-            wanted = [field.replace("`", "") for field in Template.parse(task.template).fields]
-            labelled_rows = opened.enter_context(labelled[0].opened(spark))
-            arguments["calibrate"] = _spelt_like(labelled_rows, [*df.columns, *wanted, "label"])
-        task = replace(task, **arguments)
-        rows, recipes = task.prepared(df, Defaults(Thinking.from_name(config.model or ""), spark))
-        flattened = _flattened_fields(task, recipes, df.columns) if config.flatten else []
-        for place in (*sources, *labelled_places):
-            output_checks.check_with_spark(spark, target, place, config.overwrite)
-        if config.checkpoint:
-            placement.checked(Folder(spark, config.checkpoint))
-        llm = llm_for(spark, config)
-        task.check_input(rows, None if config.endpoint else llm._backend.models)
-        if all(place.format == "csv" for place in sources):
-            task.check_untyped_input(rows)
+    with opened_job(task, config, target) as job:
+        task, llm = job.task, job.llm
+        flattened = _flattened_fields(task, job.recipes, job.frames[0].columns) if config.flatten else []
         if config.dry_run:
-            (recipe,) = recipes.values()
-            _show(task.preview(rows, recipe, _PROMPTS_SHOWN, _CHARACTERS_SHOWN), target)
+            (recipe,) = job.recipes.values()
+            _show(task.preview(job.rows, recipe, _PROMPTS_SHOWN, _CHARACTERS_SHOWN), target)
             return
-        own = own_checkpoint(spark, target, llm._backend)
+        record = partial(_write_report, config.report)
+        record(CallReport(verb=task.verb))  # so that an earlier run's is not taken for this one's
+        own = own_checkpoint(job.spark, target, llm._backend)
         with nullcontext(config.checkpoint) if config.checkpoint else own as checkpoint:
             with llm:
-                recipes = task.recipes(rows, llm._backend.defaults(spark))  # now that the model is known
-                settings = replace(settings, checkpoint=checkpoint, is_unasked=not config.checkpoint)
-                result = task.call_prepared(llm._backend, rows, recipes, settings)
+                recipes = task.recipes(job.rows, llm._backend.defaults(job.spark))  # now that the model is known
+                settings = replace(job.settings, checkpoint=checkpoint, is_unasked=not config.checkpoint)
+                result = task.call_prepared(llm._backend, job.rows, recipes, settings, record)
             done = result.judged()
             (outcome,) = result.outcomes
             failed, skipped = outcome.failed_rows, outcome.counts["skipped"]
             if failed and failed == outcome.counts["rows"] - skipped:
                 raise InferenceError(f"No row got an answer, so {target.name} was not written. The reason is above.")
-            added = [*flattened, *(name for name in done.columns if name not in result.names)]
-            prefixes = [f"{struct}_" for struct in task.input_structs] or [""]
-            from_csv = {
-                prefix + name
-                for prefix, place, frame in zip(prefixes, sources, frames, strict=True)
-                for name in frame.columns
-                if place.format == "csv"
-            }
-            output = Output(target, config.overwrite, from_csv - set(added), config.mark_formulas)
-            if (line := task.output_line()) is not None:
-                output.write_lines(done.select(line.alias("value"), POSITION))
-            elif task.input_structs:
-                output.write(_with_structs_spread(done, task.input_structs))
-            else:
-                output.write(_arranged(done, result, is_flattened=bool(flattened)))
+            _write(job, config, target, result, done, flattened)
             written = done.count()
     if skipped and "where" not in task.options:
         logger.warning("Empty fields left %s unanswered. To send those too, pass null_as=''.", counted(skipped, "row"))
@@ -118,26 +66,29 @@ def run_job(task: Task, config: Config) -> None:
     logger.info("Wrote %s to %s.%s", counted(written, "row"), target.name, failures)
 
 
-def _place_of_argument(config: Config, argument: str) -> Place:
-    name = config.arguments[argument]
-    return Place.of(name, None if suffix_of(name) in FORMATS else config.format)
+def _write_report(path: str | None, report: CallReport) -> None:
+    if path:
+        try:
+            Path(path).write_text(json.dumps(report.to_dict(), indent=2) + "\n")
+        except OSError as error:  # the answers matter more
+            logger.warning("The report cannot be written to %s: %s", path, error.strerror)
 
 
-def _further_input(place: Place, config: Config, argument: str, fields: Sequence[str] | None) -> reading.Input:
-    """Returns a table beside INPUT. It has a flag of its own for its encoding."""
-    own = Config(encoding=getattr(config, f"{argument}_encoding"), delimiter=config.delimiter)
-    return reading.Input(place, own, fields, f"--{argument}-encoding")
-
-
-def _respelt(task: Task, columns_of_each: list[list[str]], sources: list[Place]) -> Task:
-    names = (place.name for place in sources)
-    return task.respelt([reading.Spellings(*table) for table in zip(columns_of_each, names, strict=True)])
-
-
-def _spelt_like(df: DataFrame, names: list[str]) -> DataFrame:
-    """Renames the columns that are spelt loosely. `left_title`, as `join` writes it, stands for `left.title`."""
-    spellings = {loosely(name.replace(".", "_", 1)): name for name in names} | {loosely(name): name for name in names}
-    return df.toDF(*(spellings.get(loosely(column), column) for column in df.columns))
+def _write(job: Job, config: Config, target: Place, result: Result, done: DataFrame, flattened: list[str]) -> None:
+    task = job.task
+    added = [*flattened, *(name for name in done.columns if name not in result.names)]
+    prefixes = [f"{struct}_" for struct in task.input_structs] or [""]
+    from_csv: set[str] = set()
+    for prefix, place, frame in zip(prefixes, job.sources, job.frames, strict=True):
+        if place.format == "csv":
+            from_csv.update(prefix + name for name in frame.columns)
+    output = Output(target, config.overwrite, from_csv - set(added), config.mark_formulas)
+    if (line := task.output_line()) is not None:
+        output.write_lines(done.select(line.alias("value"), POSITION))
+    elif task.input_structs:
+        output.write(_with_structs_spread(done, task.input_structs))
+    else:
+        output.write(_arranged(done, result, is_flattened=bool(flattened)))
 
 
 def _flattened_fields(task: Task, recipes: Mapping[str, Recipe], columns: list[str]) -> list[str]:

@@ -13,7 +13,7 @@ from spark_llm.requests.options import Flag
 
 _OF_EVERY_VERB = (
     *("input", "output", *SERVER_FLAGS, "endpoint", "max_concurrency", "weights"),
-    *("checkpoint", "checkpoint_interval", "max_requests"),
+    *("checkpoint", "checkpoint_interval", "max_requests", "retry_errors", "report"),
     *("limit", "dry_run", "overwrite", "encoding"),
 )
 _OF_TABLES = ("format", "output_format", "delimiter", "names", "mark_formulas")
@@ -46,9 +46,18 @@ OF_ALL_VERBS: Mapping[str, Flag] = {
 }
 
 
-def task_of(kind: type[Task], config: Config) -> Task:
+def flags_of_estimate() -> dict[str, Flag]:
+    """Returns every verb's flags, so that any command can be priced by changing its first word."""
+    flags = {name: FLAGS[name] for name in ("verb", "rows", "servers", "price_per_gpu_hour")}
+    for kind in TASKS.values():
+        flags = {**flags_of(kind), **flags}
+    return {name: flag for name, flag in flags.items() if name not in ("dry_run", "report")}
+
+
+def task_of(kind: type[Task], config: Config, *, needs_output: bool = True) -> Task:
     flags = argument_flags(kind)
-    needed = {"INPUT": config.input, "OUTPUT": config.output, "--model": config.model or config.endpoint}
+    needed = {"INPUT": config.input, "OUTPUT": config.output or not needs_output}
+    needed["--model"] = bool(config.model or config.endpoint)
     needed.update({f"--{spelt}": config.arguments.get(spelt) for spelt in flags if flags[spelt][0] in kind.required()})
     if missing := [name for name, value in needed.items() if not value]:
         raise ConfigError(f"Missing {', '.join(missing)}. See spark-llm {command_of(kind)} --help.")

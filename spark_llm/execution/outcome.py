@@ -148,13 +148,30 @@ class Result:
         shown = self.table() if self.shown is None else self.shown
         if (error := self.error()) is None:
             return shown
+        error.result, error.failed = shown, self.failed()
+        raise error
+
+    def failed(self) -> DataFrame:
+        """Returns the user's rows that have failed, with the first error of each."""
         errors = [_errors(f"answer_{number}", options) for number, options in enumerate(self.columns.values())]
         first_error = F.expr(f"get(concat({', '.join(errors)}), 0)")
-        name = "error"
-        while name in map(str.lower, self.names):
-            name = f"_{name}"
-        error.result, error.failed = shown, self.table(first_error.isNotNull(), {name: first_error})
-        raise error
+        failed = self.table(first_error.isNotNull(), {_name_for_errors(self.names): first_error})
+        has_errors = any(outcome.example for outcome in self.outcomes)
+        # An empty frame of its own lets go of the result, which the executors hold for as long as any frame reads it.
+        return failed if has_errors else failed.sparkSession.createDataFrame([], failed.schema)
+
+
+def no_failed_rows(df: DataFrame) -> DataFrame:
+    """Returns what `Result.failed` does, for a call that has ended before it had a result."""
+    error = F.expr("cast(null as struct<kind: string, message: string>)").alias(_name_for_errors(df.columns))
+    return df.sparkSession.createDataFrame([], df.select("*", error).schema)
+
+
+def _name_for_errors(taken: Sequence[str]) -> str:
+    name = "error"
+    while name in map(str.lower, taken):
+        name = f"_{name}"
+    return name
 
 
 class Verdicts:

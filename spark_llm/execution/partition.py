@@ -21,7 +21,7 @@ from spark_llm.transport.messages import Transport
 
 _REPORT_DELAY = 0.25
 # Beyond the one that fills the server, they hide delays and let rows travel in larger blocks.
-_WINDOWS_AHEAD = 4
+WINDOWS_AHEAD = 4
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 UNANSWERED = Answer()
 """For a row that a task leaves when its call cannot go on."""
@@ -119,7 +119,7 @@ def answer_batches(
                 return answers
 
             def width() -> int:
-                return _WINDOWS_AHEAD * answerer.width + transport.room_elsewhere
+                return WINDOWS_AHEAD * answerer.width + transport.room_elsewhere
 
             loop = asyncio.get_running_loop()
             input_ended.add_done_callback(lambda _: loop.call_soon_threadsafe(transport.end_of_input))

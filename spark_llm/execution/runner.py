@@ -31,7 +31,7 @@ from spark_llm.serving.driver.backends import Backend
 from spark_llm.spark import jobs
 from spark_llm.spark.frames import sql_row_hash, union
 from spark_llm.spark.workspace import SMALL_BYTES, Workspace
-from spark_llm.stats import OF_THE_SERVERS, Counts
+from spark_llm.stats import OF_THE_SERVERS, CallReport, Counts
 
 CHANGED = (
     "The input gave other rows when Spark had to read it again: it was changed during the call, or it is not the same "
@@ -57,6 +57,7 @@ class CallSettings:
     max_requests: int | None = None
     is_unasked: bool = False
     """Whether the checkpoint is one that the user has not asked for. It reuses only what is provably the same."""
+    retry_errors: bool = False
 
 
 @dataclass(frozen=True)
@@ -138,6 +139,8 @@ class Runner:
         self._held = ExitStack()
         self._sent_aside = 0
         self._stages: list[Part] = []
+        self._is_open = False
+        self._report: CallReport | None = None
 
     def __enter__(self) -> Runner:
         try:
@@ -167,10 +170,11 @@ class Runner:
         self._before = Counter(monitor.counts.total)
         self.store = Store(self.workspace, self._call)
         if settings.checkpoint is not None:
-            place = Place(settings.checkpoint, settings.checkpoint_interval, settings.is_unasked)
+            place = Place(settings.checkpoint, settings.checkpoint_interval, settings.is_unasked, settings.retry_errors)
             self.store = CheckpointStore(self.workspace, self._call, place, self.deployment, self._about)
         self.verdicts = Verdicts(self.workspace, self.store)
         self._sending = Sending(self.workspace, self.store, self.deployment, monitor, self._call)
+        self._is_open = True
 
     def answer(self, df: DataFrame, recipes: Mapping[str, Recipe]) -> Result:
         """Runs all the steps, for a verb that sends each row once."""
@@ -276,7 +280,8 @@ class Runner:
             )
         self.store.prepare(requests.parts)
         unanswered = (requests.frame if some is None else some).where("request is not null")
-        self._sending.send(unanswered, load, requests.parts)
+        # An executor's cache would give the reply that has failed again.
+        self._sending.send(unanswered, load, requests.parts, may_use_cache=not self._settings.retry_errors)
         if not counts_as_rows:
             self._sent_aside += self._sending.sent.requests - sent
 
@@ -429,11 +434,34 @@ class Runner:
             Counts({name: counted_in_result[name] - reported_by_tasks[name] for name in names}, {}, examples)
         )
         monitor.progress.update(now=True, is_lazy=False)
+        report = self._report = self._report_of(counted_in_result, sent.requests - sent.cached)
+        monitor.rows_of_last_summary = report.rows
+        say = logger.warning if report.errors or report.lost_servers else logger.info
+        say("Done in %s. %s", duration(report.seconds), report)
+
+    def report(self) -> CallReport:
+        """Returns what the call has done. If it has not concluded, that is what its tasks have told the driver."""
+        if self._report:
+            return self._report
+        if not self._is_open:
+            return CallReport(verb=self._about["verb"], seconds=time.monotonic() - self._began)
+        counts = Counter(self._backend.monitor(fresh=True).counts.by_call.get(self._call))
+        sent = self._sending.sent
+        counts |= Counter(
+            rows=sent.requests, prompt_tokens=sent.prompt_tokens, completion_tokens=sent.completion_tokens
+        )
+        requests = max(sent.requests - sent.cached, counts["rows"] - counts["reused_rows"] - counts["skipped"])
+        return self._report_of(counts, requests)
+
+    def _report_of(self, counts: Mapping[str, int], requests: int) -> CallReport:
+        monitor, deployment = self._backend.monitor(), self.deployment
         meanwhile = Counter(monitor.counts.total) - self._before
-        summary = monitor.stats({**counted_in_result, **{name: meanwhile[name] for name in OF_THE_SERVERS}})
-        monitor.rows_of_last_summary = summary.rows
-        say = logger.warning if summary.errors or summary.lost_servers else logger.info
-        say("Done in %s. %s", duration(time.monotonic() - self._began), summary)
+        stats = monitor.stats({**counts, **{name: meanwhile[name] for name in OF_THE_SERVERS}})
+        seconds = time.monotonic() - self._began
+        gpus = deployment.gpus_a_server
+        gpu_seconds = None if gpus is None else seconds * gpus * deployment.servers
+        own = {"verb": self._about["verb"], "requests": requests, "seconds": seconds, "gpu_seconds": gpu_seconds}
+        return CallReport(**{**vars(stats), **own, "history": ()})
 
 
 def _joined_to(rows: DataFrame, answers: DataFrame, part: Part) -> DataFrame:

@@ -10,7 +10,7 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from functools import partial
@@ -25,6 +25,7 @@ from spark_llm.execution.records import FAILURE, to_records
 from spark_llm.requests.conditions import Conditions
 from spark_llm.requests.frames import columns
 from spark_llm.requests.frames.parts import Part
+from spark_llm.requests.recipe import Recipe
 from spark_llm.serving.driver.backends import Capacity, Deployment
 from spark_llm.serving.driver.monitor import Monitor
 from spark_llm.spark import session_settings
@@ -92,11 +93,12 @@ class Sending:
         self._call = call
         self._adding = threading.Lock()
 
-    def send(self, requests: DataFrame, load: plan.Load, parts: Sequence[Part]) -> None:
+    def send(self, requests: DataFrame, load: plan.Load, parts: Sequence[Part], *, may_use_cache: bool) -> None:
         """Sends the requests, and commits their answers.
 
         Where it fails with a checkpoint, it first commits the answers that have come.
         """
+        recipes = [part.recipe if may_use_cache else part.recipe.without_cache() for part in parts]
         capacity, interval = self._deployment.capacity, self._store.interval
         tasks = plan.task_count(load, capacity)
         if interval:  # each commit is a round of tasks of its own
@@ -110,7 +112,7 @@ class Sending:
         ):
             try:
                 ordered = plan.in_prefix_order(requests, tasks, parts if self._deployment.info.adapters else ())
-                self._run_commits(ordered, load, tasks, parts, jobs, commits)
+                self._run_commits(ordered, load, tasks, partial(self._commit, parts, recipes), jobs, commits)
             except BaseException:
                 self._monitor.heartbeats.end_call(self._call)
                 if interval and self._deployment.connector.link:
@@ -125,7 +127,7 @@ class Sending:
         ordered: DataFrame,
         load: plan.Load,
         tasks: int,
-        parts: Sequence[Part],
+        run_commit: Callable[[DataFrame, _Commit], None],
         jobs: Background,
         commits: dict[Future[Any], _Commit],
     ) -> None:
@@ -152,7 +154,7 @@ class Sending:
                 end = length if length - start < 1.25 * step else start + step
                 some = ordered if is_one_commit else ordered.where(f"position >= {start} and position < {end}")
                 commit, start = _Commit((end - start) * tasks), end
-                future = jobs.submit(partial(self._commit, some.drop("position"), parts, commit))
+                future = jobs.submit(partial(run_commit, some.drop("position"), commit))
                 open_ones[future] = commits[future] = commit
             for future in wait(open_ones, 0.1).done:  # the wait also has Spark queue the commits in order
                 future.result()
@@ -164,10 +166,10 @@ class Sending:
         if has_failed and not any(commit.failure for commit in commits.values()):
             raise SparkLLMError("A task failed, and its executor was lost before it said why. Make the call again.")
 
-    def _commit(self, requests: DataFrame, parts: Sequence[Part], commit: _Commit) -> None:
+    def _commit(self, parts: Sequence[Part], recipes: Sequence[Recipe], requests: DataFrame, commit: _Commit) -> None:
         deployment, return_partial_on_error = self._deployment, self._store.interval is not None
-        recipes = [(part.recipe, Conditions(part.recipe, deployment.info)) for part in parts]
-        answer = partial(to_records, recipes, deployment.connector, self._call, return_partial_on_error)
+        with_conditions = [(recipe, Conditions(recipe, deployment.info)) for recipe in recipes]
+        answer = partial(to_records, with_conditions, deployment.connector, self._call, return_partial_on_error)
         with self._store.holding(requests.mapInPandas(answer, f"part int, {columns.ddl(columns.RECORD)}")) as records:
             found = self._workspace.totals(
                 records,

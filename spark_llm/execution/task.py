@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import MISSING, dataclass, field, fields, replace
 from numbers import Real
 from typing import Any, ClassVar, Protocol
@@ -14,7 +15,7 @@ from pyspark.sql import Column, DataFrame
 from spark_llm.display import counted
 from spark_llm.errors import ConfigError, RowError, check_seconds
 from spark_llm.execution import plan
-from spark_llm.execution.outcome import Result
+from spark_llm.execution.outcome import Result, no_failed_rows
 from spark_llm.execution.runner import CallSettings, Requests, Runner
 from spark_llm.requests.frames import inputs
 from spark_llm.requests.frames.columns import IDENTITY
@@ -25,6 +26,9 @@ from spark_llm.requests.template import Template
 from spark_llm.requests.text.packing import LEAST_CHUNK_TOKENS
 from spark_llm.serving.driver.backends import Backend, Defaults, ServedModels
 from spark_llm.serving.vllm.markers import Markers
+from spark_llm.stats import CallReport
+
+Record = Callable[[CallReport], None]
 
 
 def argument(flag: Flag | None = None, default: Any = MISSING, *, spelt: str | None = None) -> Any:
@@ -85,6 +89,10 @@ class Task(ABC):
     option_names: ClassVar[Sequence[str]]
     command: ClassVar[str | None] = None
     """Its name on the command line, where that is not the verb."""
+    template_argument: ClassVar[str] = "template"
+    """What its method calls the template."""
+    may_reorder_template: ClassVar[bool] = False
+    """Whether a row is one prompt to a language model, so that `estimate` can try its paragraphs in another order."""
     input_structs: ClassVar[Sequence[str]] = ()
     """The result's columns that each hold a whole row of an input."""
 
@@ -169,18 +177,27 @@ class Task(ABC):
             plan.check_columns(rows, recipe)
         return rows, recipes
 
-    def call(self, backend: Backend, df: DataFrame, settings: CallSettings) -> Result:
+    def call(self, backend: Backend, df: DataFrame, settings: CallSettings, record: Record) -> Result:
         check_frame(df)
-        return self.call_prepared(backend, *self.prepared(df, backend.defaults(df.sparkSession)), settings)
+        return self.call_prepared(backend, *self.prepared(df, backend.defaults(df.sparkSession)), settings, record)
 
     def call_prepared(
-        self, backend: Backend, rows: DataFrame, recipes: Mapping[str, Recipe], settings: CallSettings
+        self, backend: Backend, rows: DataFrame, recipes: Mapping[str, Recipe], settings: CallSettings, record: Record
     ) -> Result:
-        with Runner(rows.sparkSession, backend, settings, self.about) as runner:
-            result = self.run(runner, rows, recipes)
-            if result.error() is None:
-                runner.verdicts.accept()
-            return result
+        """Runs the call. `record` gets its report, whether it succeeds or not."""
+        runner = Runner(rows.sparkSession, backend, settings, self.about)
+        try:
+            with runner:
+                result = self.run(runner, rows, recipes)
+                if result.error() is None:
+                    runner.verdicts.accept()
+        except BaseException:
+            record(report := runner.report())
+            with suppress(Exception):  # Spark may be what has failed
+                record(replace(report, failed=no_failed_rows(rows)))
+            raise
+        record(replace(runner.report(), failed=result.failed()))
+        return result
 
 
 def first_prompts(rows: DataFrame, recipe: Recipe, count: int) -> list[str | RowError | None]:
@@ -195,14 +212,19 @@ def first_prompts(rows: DataFrame, recipe: Recipe, count: int) -> list[str | Row
 
 
 def call_settings(
-    checkpoint: object, checkpoint_interval: float = 180.0, max_requests: int | None = None
+    checkpoint: object, checkpoint_interval: float = 180.0, max_requests: int | None = None, retry_errors: bool = False
 ) -> CallSettings:
     if not isinstance(checkpoint, str | os.PathLike | None):
         raise ConfigError(f"checkpoint must be the path of a folder, not a {type(checkpoint).__name__}.")
     check_seconds("checkpoint_interval", checkpoint_interval)
     if max_requests is not None and (type(max_requests) is not int or max_requests < 0):
         raise ConfigError(f"max_requests must be a whole number, 0 or more, not {max_requests!r}.")
-    return CallSettings(None if checkpoint is None else os.fspath(checkpoint), checkpoint_interval, max_requests)
+    if not isinstance(retry_errors, bool):
+        raise ConfigError(f"retry_errors must be True or False, not {retry_errors!r}.")
+    if retry_errors and checkpoint is None:
+        raise ConfigError("retry_errors=True asks again about the failures in a checkpoint. Pass that as checkpoint=.")
+    path = None if checkpoint is None else os.fspath(checkpoint)
+    return CallSettings(path, checkpoint_interval, max_requests, retry_errors=retry_errors)
 
 
 def check_frame(df: Any) -> None:

@@ -19,6 +19,7 @@ class Generate(Task):
 
     verb = "generate"
     command = "run"
+    may_reorder_template = True
     option_names = names_of(TextOptions)
 
     output: str = output_argument("answer")

@@ -126,6 +126,10 @@ class Recipe(ABC):
         shared = {one.name: getattr(self, one.name) for one in fields(kind) if hasattr(self, one.name)}
         return kind(**{**shared, **changes})
 
+    def without_cache(self: Kind) -> Kind:
+        """Returns the recipe with the executors' reply cache switched off."""
+        return replace(self, options={**self.options, "cache": False})
+
     def images_in(self, values: list[Any]) -> list[Any]:
         first = len(self.fields) + len(self.per_row)
         return values[first : first + self.image_columns]

@@ -27,6 +27,7 @@ class SupervisorConnector:
     lease: Lease
     identity: str = ""
     """Of the model that answers are stored under. A server that has loaded another refuses the requests."""
+    wants_no_help: bool = False
 
     @property
     def link(self) -> DriverLink | None:
@@ -45,7 +46,11 @@ class SupervisorConnector:
             )
         if state := context.getLocalProperty(self.lease.stopped_conf):
             raise self.lease.stopped_error(is_started_again=state == "started again")
-        return ensure(self.lease, tasks.this_executor(self.lease), Sender(call, context.stageId(), self.identity))
+        sender = Sender(call, context.stageId(), self.identity, self.wants_no_help)
+        return ensure(self.lease, tasks.this_executor(self.lease), sender)
+
+    def to_one_server(self) -> SupervisorConnector:
+        return dataclasses.replace(self, wants_no_help=True)
 
     def awaiting_input(self) -> AbstractContextManager[None]:
         return awaiting_input(self.lease, tasks.this_executor(self.lease))
@@ -110,6 +115,10 @@ class EndpointConnector:
             yield transport
         finally:
             await transport.close()
+
+    def to_one_server(self) -> EndpointConnector:
+        """Returns the connector as it is, since all its URLs together count as one server."""
+        return self
 
     def awaiting_input(self) -> AbstractContextManager[None]:
         return nullcontext()

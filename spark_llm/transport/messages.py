@@ -49,6 +49,8 @@ class Sender(NamedTuple):
     stage: int | None = None
     identity: str = ""
     """Of the model that it takes the server to run."""
+    wants_no_help: bool = False
+    """Whether its requests must wait for the executor's own server, since it is measuring that one's speed."""
 
 
 class Request(msgspec.Struct, array_like=True, gc=False):

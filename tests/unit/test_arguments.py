@@ -42,11 +42,11 @@ def test_a_verbs_defaults_agree_in_its_method_its_task_and_its_flag(verb):
     of_method = inspect.signature(getattr(Endpoint, verb)).parameters
     own = [one for one in dataclasses.fields(TASKS[verb]) if one.init and one.name != "options"]
     shared = {one.name: one.default for one in dataclasses.fields(CallSettings) if one.name in of_method}
-    assert len(shared) == 3
+    assert len(shared) == 4
     assert {name: of_method[name].default for name in shared} == shared
     for argument in own:
         default = inspect.Parameter.empty if argument.default is dataclasses.MISSING else argument.default
-        name = argument.name if argument.name in of_method else {"template": "question"}[argument.name]
+        name = TASKS[verb].template_argument if argument.name == "template" else argument.name
         assert of_method[name].default == default, name
         if default not in (inspect.Parameter.empty, None, False):
             assert f"Default: {default}." in argument.metadata["flag"].help, name

@@ -23,7 +23,7 @@ from tests.unit.facts import gpus, host
 
 def test_the_public_names():
     errors = ["ConfigError", "InferenceError", "ServerLostError", "ServerStartError", "SparkLLMError"]
-    returned = ["CheckReport", "Estimate", "Evaluation", "Finding", "LLMFunction", "Server", "Stats"]
+    returned = ["CallReport", "CheckReport", "Estimate", "Evaluation", "Finding", "LLMFunction", "Server", "Stats"]
     assert all(isinstance(getattr(spark_llm, name), type) for name in returned)
     assert set(spark_llm.__all__) == {
         *errors,
@@ -38,7 +38,7 @@ def test_the_public_names():
     }
     assert all(issubclass(getattr(spark_llm, name), spark_llm.SparkLLMError) for name in errors)
     verbs = {"udf", "embed_udf", "score_udf", "generate", "with_columns", "embed", "estimate", "openai_client", "stats"}
-    verbs |= {"classify", "filter", "summarize", "batch", "extract", "join", "deduplicate"}
+    verbs |= {"classify", "filter", "summarize", "batch", "extract", "join", "deduplicate", "last_call"}
     own = {"start", "stop", "stop_all", "check", "servers", "logs"}
     for kind, names in ((spark_llm.Endpoint, verbs), (spark_llm.ServerManager, verbs | own)):
         assert {name for name in dir(kind) if not name.startswith("_")} == names

@@ -5,6 +5,7 @@ from __future__ import annotations
 import glob
 import os
 import secrets
+from collections.abc import Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -34,6 +35,16 @@ def check_local(place: Place, source: Place, checkpoint: str | None, overwrite: 
         raise ConfigError(f"{place.name} is a folder that Spark did not write, so it is not replaced. Choose another.")
     if not path.absolute().parent.is_dir() or not os.access(path.absolute().parent, os.W_OK):
         raise ConfigError(f"The output's folder {path.parent} does not exist, or cannot be written.")
+
+
+def check_report(report: str, others: Sequence[Place]) -> None:
+    """Raises ConfigError if the report cannot be written, or would replace an input or the output."""
+    path = Path(report).absolute()
+    if "://" in report or path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+        raise ConfigError(f"--report must name a local file in a folder that can be written, not {report}.")
+    for place in others:
+        if place.suffix and _is_within(report, place.name):
+            raise ConfigError(f"--report {report} would be written over or into {place.name}. Choose another name.")
 
 
 def _refuse_overlap(place: Place, output: str, source: str, overwrite: bool) -> None:

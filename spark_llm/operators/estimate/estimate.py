@@ -3,45 +3,61 @@
 from __future__ import annotations
 
 import asyncio
+import time
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import partial
+from numbers import Integral, Real
 from typing import Any
 
 from pyspark.sql import DataFrame
-from pyspark.sql import functions as F
 
-from spark_llm.display import Table, duration
+from spark_llm.display import Table, counted, duration
 from spark_llm.errors import ConfigError, leaving_task
-from spark_llm.execution import plan
-from spark_llm.execution.runner import Requests, Runner
-from spark_llm.execution.task import Task, call_settings, check_frame
+from spark_llm.execution.outcome import no_failed_rows
+from spark_llm.execution.runner import CallSettings, Runner
+from spark_llm.execution.task import Priced, Record, Task, call_settings, check_frame
 from spark_llm.operators.catalog import TASKS
-from spark_llm.operators.estimate import trial
+from spark_llm.operators.estimate import choosing
+from spark_llm.operators.estimate.part_cost import PartCost, Scope, part_cost
+from spark_llm.operators.estimate.reordering import Cheaper
 from spark_llm.operators.with_columns import WithColumns
-from spark_llm.requests.frames.parts import Part
 from spark_llm.requests.recipe import Recipe
 from spark_llm.serving.connectors import Connector
-from spark_llm.serving.driver.backends import Backend
+from spark_llm.serving.driver.backends import Backend, Deployment
 from spark_llm.spark import jobs
 from spark_llm.transport.messages import EMBEDDINGS
 
-_COUNTED = 1000
-_SAMPLE_BYTES = 128 << 20
-_TRIED_AT_LEAST = 16
-_TRIED_SHARE = 0.02
-_WORTH_REORDERING = 0.1
 _EXAMPLE_SHOWN = 2000
-_VERB_OF_ARGUMENT = {
-    **dict.fromkeys(("right", "how", "best"), "join"),
-    **dict.fromkeys(("candidates", "on", "trial"), "deduplicate"),
-    "labels": "classify",
-    **dict.fromkeys(("evidence", "composed", "min_probability", "max_withheld_rate"), "extract"),
-    "instruction": "summarize",
-    **dict.fromkeys(("recall", "precision", "probability", "threshold"), "filter"),
-}
+_OF_A_SAMPLE = (
+    "A sample cannot show the whole table's duplicates and shared prefixes, which make it cheaper, nor its rare long "
+    "rows, which make it dearer."
+)
+_OF_A_SMALL_TRIAL = (
+    "The trial was too small to fill the server, so the time is likely too high. On vLLM, rows= allows a larger one."
+)
+
+
+@dataclass(frozen=True)
+class Job:
+    """What an estimate is scaled to. None stands for the table as it is, the servers as they are, and no price."""
+
+    rows: int | None = None
+    servers: int | None = None
+    price_per_gpu_hour: float | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("rows", "servers"):
+            count = getattr(self, name)
+            is_whole = isinstance(count, Integral) or (isinstance(count, float) and count.is_integer())
+            if count is not None and not (is_whole and not isinstance(count, bool) and count >= 1):
+                raise ConfigError(f"{name} must be a whole number, 1 or more, not {count!r}.")
+        price: object = self.price_per_gpu_hour
+        is_number = isinstance(price, Real) and not isinstance(price, bool)
+        if price is not None and not (is_number and 0 <= float(price) < float("inf")):  # type: ignore[arg-type]
+            raise ConfigError(f"price_per_gpu_hour must be a number, 0 or more, not {price!r}.")
 
 
 @dataclass(frozen=True)
@@ -63,6 +79,12 @@ class Estimate(Table):
     stored_requests: int = 0
     example: str | None = None
     """One request, as the model will see it."""
+    cost: float | None = None
+    """In the currency of `price_per_gpu_hour`."""
+    servers: int = 1
+    cheaper: Cheaper | None = None
+    trial_requests: int = 0
+    """Those that the estimate itself has sent."""
 
     def _table(self) -> list[tuple[str, str]]:
         table = [("rows", f"{self.rows:,}"), ("requests", f"{self.requests:,}")]
@@ -74,8 +96,15 @@ class Estimate(Table):
             ("prompt tokens", f"about {self.prompt_tokens:,}"),
             ("completion tokens", f"about {self.completion_tokens:,}"),
             ("rows too long", f"about {self.too_long_rows:,}"),
-            ("time", f"roughly {duration(self.seconds)}"),
+            ("time", f"about {duration(self.seconds)} on {counted(self.servers, 'server')}"),
         ]
+        if self.cost is not None:
+            table.append(("cost", f"about {self.cost:,.2f}"))
+        table.append(("sent for this estimate", counted(self.trial_requests, "request")))
+        if cheaper := self.cheaper:
+            gain = f"spares {cheaper.saving:.0%} of the computed prompt tokens"
+            same = f"the same answer for {cheaper.agreement:.0%} of {counted(cheaper.rows, 'row')}"
+            table.append(("cheaper", f"another order of the template {gain}, with {same}"))
         if self.advice:
             table.append(("advice", self.advice))
         if self.example:
@@ -84,114 +113,117 @@ class Estimate(Table):
         return table
 
 
-def estimate(
-    backend: Backend, df: DataFrame, template: Any, verb: str | None, checkpoint: object, arguments: Mapping[str, Any]
-) -> Estimate:
+def estimate_call(backend: Backend, verb: str | None, given: Mapping[str, Any], job: Job, record: Record) -> Estimate:
+    """Prices a call, from the arguments of its verb's method by their names."""
+    arguments = {name: value for name, value in given.items() if value is not None}
+    df = arguments.pop("df") if "df" in arguments else arguments.pop("left", None)
     check_frame(df)
-    task = _task(backend, df, template, verb, arguments)
-    rows, recipes = task.prepared(df, backend.defaults(df.sparkSession))
-    total, advice, examples = Counter[str](), [], []
-    with Runner(df.sparkSession, backend, call_settings(checkpoint), task.about) as runner:
-        if checkpoint is None:  # where a platform keeps no copies, an estimate can do without
+    of_the_call = ("checkpoint_interval", "max_requests", "retry_errors")
+    settings = call_settings(
+        arguments.pop("checkpoint", None), **{name: arguments.pop(name) for name in of_the_call if name in arguments}
+    )
+    if "columns" in arguments or isinstance(arguments.get("template"), Mapping) or verb == WithColumns.verb:
+        columns = arguments.pop("columns", None) or arguments.pop("template", None)
+        task: Task = WithColumns(columns=columns, connector=backend.connector, options=arguments)
+    else:
+        tasks = choosing.fitting(kinds_named(verb), arguments, partial(choosing.task_of, given=arguments))
+        task = chosen(backend, tasks, df)
+    return estimate(backend, task, df, settings, job, record)
+
+
+def kinds_named(verb: str | None) -> list[type[Task]]:
+    """Returns the verb's kind of task, or without a verb all kinds."""
+    if verb is not None and verb not in TASKS:
+        raise ConfigError(f"verb must be one of {', '.join([*TASKS, WithColumns.verb])}, not {verb!r}.")
+    return list(TASKS.values()) if verb is None else [TASKS[verb]]
+
+
+def chosen(backend: Backend, tasks: Sequence[Task], df: DataFrame) -> Task:
+    """Returns the one of the tasks that fits the table and the model."""
+
+    def embeds() -> bool:
+        deployment = backend.deployment(df.sparkSession)
+        ask = partial(_route, deployment.connector)
+        return bool((deployment.info.route or jobs.run_tasks(df.sparkSession, ask, 1, "estimate")[0][0]) == EMBEDDINGS)
+
+    return choosing.the_one(tasks, lambda task: task.prepared(df, backend.defaults(df.sparkSession)), embeds)
+
+
+def estimate(backend: Backend, task: Task, df: DataFrame, settings: CallSettings, job: Job, record: Record) -> Estimate:
+    defaults = backend.defaults(df.sparkSession)
+    rows, recipes = task.prepared(df, defaults)
+    times_the_table = None
+    if job.rows is not None:
+        if not (sample_rows := df.count()):
+            raise ConfigError("The sample has no rows, so nothing can be scaled to rows=.")
+        times_the_table = job.rows / sample_rows
+
+    def with_template(template: str) -> Recipe:
+        (recipe,) = replace(task, template=template).recipes(rows, defaults).values()
+        return recipe
+
+    scope = Scope(times_the_table, task.template, with_template if task.may_reorder_template else None)
+    costs: list[PartCost] = []
+    with Runner(df.sparkSession, backend, settings, task.about) as runner:
+        if settings.checkpoint is None:  # where a platform keeps no copies, an estimate can do without
             runner.workspace.elsewhere = nullcontext
+        began = time.monotonic()
         priced = task.priced(runner, rows, recipes)
+        seconds_to_read = time.monotonic() - began
         for requests in priced.requests:
-            total.update(rows=requests.rows, distinct=requests.count, stored=requests.count - requests.load.requests)
             for part in requests.parts if requests.load.requests else ():
-                cost, own_advice, example = _of_part(runner, requests, part)
-                total.update(cost)
-                advice += [own_advice] if own_advice else []
-                examples += [example] if example else []
-    scale = 1 + priced.further_requests / max(1, total["requests"])
+                unanswered = requests.frame.where(f"part = {part.number} and request is not null")
+                costs += filter(None, [part_cost(runner, unanswered, part.recipe, scope)])
+            scope = Scope(times_the_table)  # the first requests are the rows' own
+    paid = sum((cost.paid for cost in costs), Counter[str]())
+    report = replace(runner.report(), verb="estimate", failed=no_failed_rows(df))
+    record(replace(report, **paid))  # type: ignore[arg-type]
+    found = _summed(priced, costs, times_the_table, job, runner.deployment, seconds_to_read)
+    return replace(found, trial_requests=paid["requests"])
+
+
+def _summed(
+    priced: Priced,
+    costs: Sequence[PartCost],
+    times_the_table: float | None,
+    job: Job,
+    deployment: Deployment,
+    seconds_to_read: float,
+) -> Estimate:
+    total = Counter[str]()
+    for requests in priced.requests:
+        total.update(rows=requests.rows, distinct=requests.count, stored=requests.count - requests.load.requests)
+    for cost in costs:
+        total.update(cost.totals)
+    times = times_the_table or 1
+    scale = times * (1 + priced.further_requests / max(1, total["requests"]))
+    servers = int(job.servers or deployment.servers)
+    once = max((cost.findings.seconds_to_fill_and_empty for cost in costs), default=0.0)
+    seconds = total["seconds"] * scale / servers + once + seconds_to_read if costs else 0.0
+    gpu_hours = seconds / 3600 * servers * (deployment.gpus_a_server or 1)
+
+    advice = [priced.advice, *(cost.advice for cost in costs)]
+    if times > 1:
+        advice.append(_OF_A_SAMPLE)
+    is_rough = any(not cost.findings.is_of_a_full_server for cost in costs)
+    if is_rough and total["requests"] * scale > deployment.capacity.window:
+        advice.append(_OF_A_SMALL_TRIAL)
     return Estimate(
-        rows=priced.rows,
+        rows=round(priced.rows * times),
         requests=round(total["requests"] * scale),
         duplicate_share=1 - total["distinct"] / total["rows"] if total["rows"] else 0.0,
         prefix_share=total["shared_tokens"] / total["prompt_tokens"] if total["prompt_tokens"] else 0.0,
         prompt_tokens=round(total["prompt_tokens"] * scale),
         completion_tokens=round(total["completion_tokens"] * scale),
-        too_long_rows=round(total["too_long"]),
-        seconds=total["seconds"] * scale / runner.deployment.capacity.servers,
-        advice=" ".join(filter(None, [priced.advice, *advice])) or None,
-        stored_requests=total["stored"],
-        example=examples[0] if examples else None,
+        too_long_rows=round(total["too_long"] * times),
+        seconds=seconds,
+        advice=" ".join(filter(None, advice)) or None,
+        stored_requests=round(total["stored"] * times),
+        example=next(filter(None, (cost.findings.example for cost in costs)), None),
+        cost=None if job.price_per_gpu_hour is None else gpu_hours * float(job.price_per_gpu_hour),
+        servers=servers,
+        cheaper=next(filter(None, (cost.cheaper for cost in costs)), None),
     )
-
-
-def _task(backend: Backend, df: DataFrame, template: Any, verb: str | None, arguments: Mapping[str, Any]) -> Task:
-    if isinstance(template, Mapping) or verb == WithColumns.verb:
-        return WithColumns(columns=template, connector=backend.connector, options=arguments)
-    named = [owner for name, owner in _VERB_OF_ARGUMENT.items() if name in arguments]
-    verb = verb or next(iter(named), None)
-    if verb is None:
-        deployment = backend.deployment(df.sparkSession)
-        ask = partial(_route, deployment.connector)
-        route = deployment.info.route or jobs.run_tasks(df.sparkSession, ask, 1, "estimate")[0][0]
-        verb = "embed" if route == EMBEDDINGS else "generate"
-    if verb not in TASKS:
-        raise ConfigError(f"verb must be one of {', '.join([*TASKS, WithColumns.verb])}, not {verb!r}.")
-    kind = TASKS[verb]
-    names = {one.name for one in fields(kind) if one.init} - {"options"}
-    own = {name: value for name, value in {**arguments, "template": template}.items() if name in names}
-    if "output" in names:
-        own.setdefault("output", "_spark_llm_answer")  # a column of the usual name is no obstacle to an estimate
-    if missing := [name for name in kind.required() if name not in own]:
-        raise ConfigError(f"An estimate for {verb} needs {missing[0]}=.")
-    not_priced = ("checkpoint_interval", "max_requests")
-    options: Any = {name: value for name, value in arguments.items() if name not in (*names, *not_priced)}
-    return kind(**own, options=options)
-
-
-def _of_part(runner: Runner, requests: Requests, part: Part) -> tuple[dict[str, float], str | None, str | None]:
-    """Returns what its unanswered requests would cost, any advice, and one of them."""
-    workspace, deployment = runner.workspace, runner.deployment
-    unanswered = requests.frame.where(f"part = {part.number} and request is not null")
-    load = plan.Load.of(*workspace.totals(unanswered, **plan.MEASURES))
-    if not (count := load.requests):
-        return {}, None, None
-    prefixes = unanswered.selectExpr(
-        "explode(transform(blocks, (block, i) -> xxhash64(slice(blocks, 1, i + 1)))) prefix"
-    )
-    blocks, distinct = prefixes.agg(F.count("*"), F.count_distinct("prefix")).collect()[0]
-    tried = int(min(max(_TRIED_AT_LEAST, _TRIED_SHARE * count), 4 * deployment.capacity.sequences))
-    # Keys are hashes, so the lowest are a random sample, and the same one each time.
-    sample = unanswered.orderBy(F.xxhash64("key", "draw")).select("request")
-    sample = sample.limit(max(1, int(min(_COUNTED, _SAMPLE_BYTES / load.mean_bytes)))).repartition(1)
-    uncached = replace(part.recipe, options={**part.recipe.options, "cache": False})  # a cached answer takes no time
-    mean = sample.mapInPandas(partial(trial.measure, uncached, deployment.connector, tried), trial.SCHEMA).collect()[0]
-    own = mean.prompt_tokens - mean.shared_tokens
-    cost = {name: count * mean[name] for name in ("prompt_tokens", "completion_tokens", "too_long", "seconds")}
-    cost["requests"] = count * (1 - mean.skipped)
-    cost["shared_tokens"] = mean.shared_tokens * (count - 1) + count * own * (1 - distinct / blocks)
-    field, saving = _best_first_field(unanswered, part.recipe)
-    advice, spared = None, count * own * saving
-    if spared > _WORTH_REORDERING * cost["prompt_tokens"]:
-        advice = (
-            f"Put {{{field}}} ahead of the template's other fields. It is long and repeats, so the prefix cache would "
-            f"spare about {spared:,.0f} prompt tokens, {spared / cost['prompt_tokens']:.0%} of them."
-        )
-    return cost, advice, mean.example
-
-
-def _best_first_field(requests: DataFrame, recipe: Recipe) -> tuple[str, float]:
-    """Returns the field that would gain most at the front, and the share of text that would then be cached."""
-    if len(recipe.fields) < 2 or recipe.template is None:
-        return "", 0.0
-    values = [F.get_json_object("request", f"$.v{index}") for index in range(len(recipe.fields))]
-    measures = [
-        F.struct(
-            F.avg(F.octet_length(value)),
-            F.approx_count_distinct(value),
-            F.approx_count_distinct(F.xxhash64(*values[: at + 1])),
-        )
-        for at, value in enumerate(values)
-    ]
-    count, *fields = requests.agg(F.count("*"), *measures).collect()[0]
-    # A field is computed once for each distinct start of the prompt up to its end; at the front, once for each value.
-    gains = [(size or 0) * (min(count, starts) - alone) for size, alone, starts in fields]
-    best = max(range(1, len(gains)), key=gains.__getitem__)
-    losses = sum((size or 0) * (min(count, fields[best][2]) - starts) for size, _, starts in fields[:best])
-    return recipe.fields[best], (gains[best] - losses) / max(1, count * sum(size or 0 for size, _, _ in fields))
 
 
 def _route(connector: Connector) -> tuple[str | None]:

@@ -29,6 +29,7 @@ class Classify(Labelling):
     """Add a column `label` to every row."""
 
     verb = "classify"
+    may_reorder_template = True
     option_names = names_of(TextOptions, but=("choices", "schema", *OF_FREE_ANSWERS))
 
     labels: Sequence[str] | Mapping[str, str] = argument(

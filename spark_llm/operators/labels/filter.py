@@ -25,6 +25,8 @@ class Filter(Labelling):
     """Keep the rows for which --prompt gets a yes."""
 
     verb = "filter"
+    template_argument = "question"
+    may_reorder_template = True
     option_names = names_of(TextOptions, but=("choices", "schema", "details", *OF_FREE_ANSWERS))
 
     threshold: float = yes_or_no.threshold_argument()

@@ -79,6 +79,10 @@ class Deployment:
     models: ServedModels | None = None
     knows_its_weights: bool = True
     """False where other weights could answer under the same identity."""
+    servers: int = 1
+    """As many as there are now. `capacity` counts more on a cluster that can grow."""
+    gpus_a_server: int | None = None
+    """None for an Endpoint. A server without a GPU counts as having one."""
 
 
 class Backend(Protocol):
@@ -143,6 +147,8 @@ class ManagedBackend:
             sequences = spec.engine_args.get("max_num_seqs")
         layout = fleet.control.layout()
         servers, slots = max(1, layout.executors // spec.group_size), max(1, layout.slots)
+        present = servers
+        gpus = spec.group_size * (spec.gpus_per_executor or max((len(one.gpus) for one in ready), default=0) or 1)
         if fleet.cluster.can_resize:
             # A backlog of tasks is what makes the cluster grow.
             servers, slots = 2 * servers + 2, (2 * servers + 2) * max(1, slots // servers)
@@ -150,7 +156,16 @@ class ManagedBackend:
         capacity = Capacity(servers, slots, sequences, window=sequences + sequences // 2)
         connector = replace(self.connector, identity=info.loaded)
         is_known = bool(info.commit) or info.is_simulated
-        return Deployment(connector, capacity, info, spec.engine_args, models=self.models, knows_its_weights=is_known)
+        return Deployment(
+            connector,
+            capacity,
+            info,
+            spec.engine_args,
+            models=self.models,
+            knows_its_weights=is_known,
+            servers=present,
+            gpus_a_server=gpus,
+        )
 
     def monitor(self, *, fresh: bool = False) -> Monitor:
         if self.fleet and fresh:

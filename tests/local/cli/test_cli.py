@@ -13,7 +13,7 @@ import pyarrow.parquet
 import pytest
 
 from spark_llm import testing
-from spark_llm.cli import main, run, session
+from spark_llm.cli import job, main, session
 from tests.local.operators.test_batch import line as batch_line
 from tests.support import control, mock_server, simulated_endpoint
 
@@ -29,7 +29,7 @@ def url(tmp_path_factory):
 @pytest.fixture
 def cli(spark, url, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    for module in (run, session):
+    for module in (job, session):
         monkeypatch.setattr(module, "open_session", lambda *_, **__: nullcontext(spark))
 
     def call(words):

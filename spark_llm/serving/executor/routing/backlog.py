@@ -75,7 +75,8 @@ class Backlog:
         A request goes to one helper at most, so one that crashes servers cannot reach them all.
         """
         try:
-            if (self._waiting or self.own_room <= 0) and not self._own.is_poison(request):
+            is_full = self._waiting or self.own_room <= 0
+            if is_full and not request.sender.wants_no_help and not self._own.is_poison(request):
                 helper = await self._wait_for_a_server(request)
                 if helper and not self._own.is_poison(request):
                     return await self._send_to_helper(helper, request)

@@ -11,7 +11,7 @@ from pyspark.sql import functions as F
 from spark_llm import InferenceError
 
 TEMPLATE = "{title}{prompt}"
-_OF_THE_CALL = ("checkpoint", "checkpoint_interval", "max_requests")
+_OF_THE_CALL = ("checkpoint", "checkpoint_interval", "max_requests", "retry_errors")
 
 
 @dataclass(frozen=True)

@@ -62,8 +62,10 @@ def test_a_failed_row_a_null_field_a_cut_answer_and_a_resume(spark, llm, url, tm
     assert found["fine"].value == found["the same again"].value
     assert "Fine." in found["fine"].value or not verb.writes_text
     assert sent(url) > 0
+    assert llm.last_call.verb == name
+    assert llm.last_call.failed.count() >= 1
     assert run(max_requests=0) == found
-    assert sent(url) == 0, "a resume must send nothing"
+    assert (sent(url), llm.last_call.requests) == (0, 0), "a resume must send nothing"
 
 
 @every_verb
@@ -74,6 +76,7 @@ def test_a_call_that_fails_keeps_the_answers_that_it_has_paid_for(spark, url, tm
     with pytest.raises(InferenceError, match="api_key"):
         VERBS[name].call(llm, df, checkpoint=tmp_path)
     paid.append(control(url)["sequences"])
+    assert 130 - PROBES <= llm.last_call.requests <= paid[0]
     control(url, "DELETE")
     assert VERBS[name].call(llm, df, checkpoint=tmp_path).where("value is not null").count() == 200
     paid.append(control(url)["sequences"])
@@ -86,3 +89,15 @@ def test_max_requests_raises_before_it_is_passed(spark, llm, url, name):
     with pytest.raises(ConfigError, match=r"needs \d0 requests, and max_requests=9"):
         VERBS[name].call(llm, numbered_table(spark, 10, 1), max_requests=9)
     assert control(url)["sequences"] < 3
+
+
+@pytest.mark.parametrize(
+    "name", [name if name in ("extract", "summarize") else pytest.param(name, marks=pytest.mark.slow) for name in VERBS]
+)
+def test_retry_errors_asks_about_the_stored_failures_and_nothing_else(spark, llm, url, tmp_path, name):
+    verb, df = VERBS[name], table(spark, ["Fine.", "Refused [sim:status=400]"])
+    assert verb.call(llm, df, checkpoint=tmp_path).where("error is not null").count() == 1
+    control(url, "DELETE")
+    verb.call(llm, df, checkpoint=tmp_path, retry_errors=True)
+    asked = str(control(url)["recent"])
+    assert ("Refused" in asked, "Fine." in asked) == (True, False)

@@ -150,3 +150,33 @@ def test_real_failures_are_diagnosed(spark, tmp_path):
     with ThreadPoolExecutor(2) as pool:
         for pattern, message in zip(cases, pool.map(failure, cases.values()), strict=True):
             assert re.search(pattern, " ".join(message.splitlines()[:3])), message
+
+
+def tiny_adapter(folder, rank, seed):
+    """A LoRA adapter of random weights for SmolLM2-135M's last layer, in the files that PEFT writes."""
+    rng, layer = np.random.default_rng(seed), "base_model.model.model.layers.29.self_attn.o_proj"
+    shapes = {f"{layer}.lora_A.weight": (rank, 576), f"{layer}.lora_B.weight": (576, rank)}
+    size = 4 * 576 * rank
+    header = {
+        name: {"dtype": "F32", "shape": shape, "data_offsets": [at * size, (at + 1) * size]}
+        for at, (name, shape) in enumerate(shapes.items())
+    }
+    listed = json.dumps(header).encode()
+    weights = rng.standard_normal(2 * 576 * rank).astype("<f4").tobytes()
+    folder.mkdir()
+    (folder / "adapter_model.safetensors").write_bytes(len(listed).to_bytes(8, "little") + listed + weights)
+    config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": ["o_proj"], "bias": "none"}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return folder
+
+
+def test_two_adapters_need_only_their_names_and_folders(spark, tmp_path):
+    adapters = {"small": tiny_adapter(tmp_path / "small", 4, 0), "large": tiny_adapter(tmp_path / "large", 24, 1)}
+    names = ["small", "large", None, "large", "small", "unknown"]
+    rows = [(at, "What is the capital of France?", name) for at, name in enumerate(names)]
+    df = spark.createDataFrame(rows, "id long, prompt string, lora string")
+    with ServerManager(spark, CHAT_MODEL, adapters=adapters, engine_args={"max_model_len": 256}) as llm:
+        done = llm.generate(df, "{prompt}", adapter=F.col("lora"), max_tokens=8)
+    small, large, base, *others = answers(done, done["answer"])
+    assert ("Paris" in base, len({small, large, base, None})) == (True, 4)
+    assert others == [large, small, None]

@@ -17,7 +17,7 @@ def spark():
 
 @pytest.fixture(scope="module")
 def llm(spark):
-    with ServerManager(spark, QUALITY_MODEL, engine_args={"block_size": 32, "max_model_len": 1024}) as manager:
+    with ServerManager(spark, QUALITY_MODEL, engine_args={"max_model_len": 1024}) as manager:
         yield manager
 
 

@@ -155,3 +155,15 @@ def test_the_submit_script_adds_to_the_platforms_settings(tmp_path):
     command, environment = [ROOT / "conf/submit.sh", "yarn-emr", "job.py"], tools(tmp_path, **{"spark-submit": ""})
     said = subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stderr
     assert (f"--conf spark.files={ROOT}/conf/get-gpus.sh " in said, said.endswith(" job.py\n")) == (True, True)
+
+
+def test_the_install_script_fetches_prebuilt_kernels_where_vllm_can_and_goes_on_if_that_fails(tmp_path):
+    python = f"[ $1 = -c ] && echo 3.12 && exit; mkdir -p $3/bin; cp {tmp_path}/pip {tmp_path}/vllm $3/bin"
+    stand_ins = {"pip": "", "id": "echo 0", "vllm": "exit 1", "python3.12": python, "apt-get": "", "metadata": ""}
+    command, environment = [ROOT / "conf/install.sh", "w.whl"], tools(tmp_path, **stand_ins)
+    for has_the_command in (False, True):
+        if has_the_command:
+            (folder := tmp_path / "data/vllm/lib/python3.12/site-packages/vllm/entrypoints/cli").mkdir(parents=True)
+            (folder / "download_kernels.py").touch()
+        said = subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stderr
+        assert ("vllm download-kernels" in said, "could not be fetched" in said) == (has_the_command,) * 2

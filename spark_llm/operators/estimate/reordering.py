@@ -88,7 +88,7 @@ def reordered(template: str, repetition: Repetition) -> str | None:
     body = template.strip()
     separator = "\n\n" if re.search(r"\n\s*\n", body) else "\n"
     paragraphs: list[str] = []
-    for piece in re.split(r"\n\s*\n" if separator == "\n\n" else r"\n", body):
+    for piece in re.split(r"\r?\n\s*\n" if separator == "\n\n" else r"\r?\n", body):
         if paragraphs and paragraphs[-1].rstrip().endswith(":"):
             paragraphs[-1] += separator + piece
         else:

@@ -156,14 +156,14 @@ def _cpu(spec: ServerSpec, facts: HostFacts) -> Preset:
     # In older builds the first request with a schema crashes the engine, unless its logits are float32.
     if not (facts.cpu_has_bfloat16 and versions.has(version, "cpu_grammars_in_bfloat16")):
         args["dtype"] = "float32"
-    # Only whole blocks are reused, and the CPU's own 128 tokens are more than most prompts share.
-    if versions.has(version, "cpu_blocks_of_32") and sizing.has_plain_attention(model) and not model.is_pooling:
-        args["block_size"] = 32
     length = sizing.context_length(model) or 0
     if length > CPU_CONTEXT:
         length = args["max_model_len"] = CPU_CONTEXT
     if isinstance(spec.engine_args.get("max_model_len"), int):
         length = spec.engine_args["max_model_len"]
+    # Only whole blocks are reused, and the CPU's own 128 tokens are more than most prompts share.
+    if versions.has(version, "cpu_blocks_of_32") and sizing.has_plain_attention(model) and not model.is_pooling:
+        args["block_size"] = 32
     one_context = (sizing.cache_bytes_a_token(model, 4) or 0) * length
     # Left to itself the engine pins every server to the first core and claims most of the memory.
     bind = "nobind" if versions.has(version, "unbound_cpu_threads") else "all"

@@ -393,3 +393,17 @@ def test_its_own_checkpoint_reuses_no_error_and_no_answer_of_unknown_weights(cli
         model = "new"
         assert cli(f"{words} {weights}") == 0
     assert [row["answer"] for row in cells(Path("out.csv"))] == ["old" if weights else "new", "new"]
+
+
+def test_estimate_before_a_report_after_and_a_retry(cli, tmp_path, capsys):
+    (tmp_path / "in.csv").write_text("Some Text\none\ntwo\n[sim:status=400]\n")
+    assert cli("estimate in.csv --prompt '{some text}' --labels a,b --rows 300 --price-per-gpu-hour 2") == 0
+    printed = capsys.readouterr().out
+    assert all(line in printed for line in ("requests: 300\n", "cost: about", "- a\\n- b"))
+    assert "--verb extract" in cli("estimate in.csv --prompt '{some text}' --schema 'a int' --instruction Do.")
+    assert "would be written over" in cli("run in.csv out.csv --prompt '{some text}' --report in.csv")
+    words = "run in.csv out.csv --prompt '{some text}' --checkpoint saved --report run.json --overwrite"
+    for flags, requests, has_failed in (("", 3, False), ("--retry-errors --max-error-rate 0", 1, True)):
+        assert bool(cli(f"{words} {flags}")) == has_failed
+        report = json.loads((tmp_path / "run.json").read_text())
+        assert (report["rows"], report["requests"], report["errors"]) == (3, requests, {"bad_input": 1})

@@ -18,7 +18,6 @@ def spark():
 def llm(spark):
     engine_args = {
         "max_model_len": CONTEXT,
-        "block_size": 32,
         "host": "127.0.0.1",
         "port": free_port(),
         "api_key": KEY,

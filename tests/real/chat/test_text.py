@@ -288,3 +288,16 @@ def test_many_rows_with_a_seed_do_not_crash_the_cpu_build(spark, llm):
     df = prompts(spark, [f"{number} {'word ' * 40}" for number in range(100)])
     assert None not in answers(df, llm.udf(temperature=1, seed=7, max_tokens=1)("prompt"))
     assert llm.stats().restarts == 0
+
+
+def test_an_answer_in_instalments_is_the_one_that_comes_in_one_piece(llm, monkeypatch):
+    monkeypatch.setattr("spark_llm.requests.text.generation.USUAL_TOKENS", 12)
+    monkeypatch.setattr("spark_llm.requests.text.recipe.MOST_TOKENS", 48)
+    monkeypatch.setattr("spark_llm.requests.text.instalments.TOKENS", 9)
+    rows = [[["Count from one to thirty in words."], ["Write a Python function that adds two numbers."]]]
+    url = llm.servers()[0].url
+    in_parts, whole = (answered(recipe_for(**limit), url, rows, api_key=KEY) for limit in ({}, {"max_tokens": 48}))
+    assert [(one.text, one.completion_tokens) for one in in_parts] == [
+        (one.text, one.completion_tokens) for one in whole
+    ]
+    assert all(one.prompt_tokens > 2 * other.prompt_tokens for one, other in zip(in_parts, whole, strict=True))

@@ -5,6 +5,7 @@ import gzip
 import json
 from decimal import Decimal
 from functools import partial
+from pathlib import Path
 
 import pyarrow as pa
 import pytest
@@ -13,6 +14,7 @@ from spark_llm import ConfigError
 from spark_llm.cli.config import Config, read_labels
 from spark_llm.cli.files import json_records, output_checks, reading, record_files
 from spark_llm.cli.files.places import Place
+from spark_llm.cli.files.writing import Output
 from spark_llm.operators.generate import Generate
 from spark_llm.requests.template import Template
 
@@ -272,3 +274,12 @@ def test_one_object_with_short_lists_is_one_row(tmp_path):
     assert read(tmp_path, json.dumps(row), "in.json") == [row]
     with pytest.raises(ConfigError, match="a list for each column"):
         read(tmp_path, json.dumps({"review": ["a"] * 11, "id": [1] * 11}), "in.json")
+
+
+def test_an_old_folder_stays_if_the_new_one_cannot_take_its_place(tmp_path, monkeypatch):
+    (old := tmp_path / "out.parquet").mkdir()
+    (old / "part").write_text("old")
+    monkeypatch.setattr(Path, "replace", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError), Output(Place.of(str(old)), True, set(), True)._replacing():
+        pass
+    assert [path.read_text() for path in tmp_path.glob("*/part")] == [(old / "part").read_text()] == ["old"]

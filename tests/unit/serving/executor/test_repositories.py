@@ -9,9 +9,11 @@ import pytest
 
 from spark_llm.serving.executor.host import repositories
 from spark_llm.serving.executor.host.environment import inherited_environment
-from spark_llm.serving.executor.host.facts import probe_model
-from spark_llm.serving.spec import ServerSpec
+from spark_llm.serving.executor.host.executor import Executor
+from spark_llm.serving.executor.host.facts import Probes, leave_probes, probe_model, take_probes
+from spark_llm.serving.spec import Lease, ServerSpec
 from spark_llm.serving.vllm.identity import profile
+from tests.unit.facts import host
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -50,7 +52,7 @@ def test_a_commit_is_found_once_and_neither_a_new_one_nor_a_429_changes_the_mode
     hub.commit = "b" * 40
     later = replace(spec, commits=repositories.resolve(spec))
     assert profile(later, None).variant != profile(pinned, None).variant, "a new tokenizer must not get old answers"
-    assert profile(later, None).adapters == (("a", "b" * 40),)
+    assert profile(later, None).adapters[0] == ("a", "b" * 40)
     hub.status = 429
     assert repositories.resolve(spec) is None
     facts = probe_model(pinned, inherited_environment(pinned), 60)
@@ -69,4 +71,17 @@ def test_cached_weights_need_no_disk_after_a_commit_that_leaves_them_alone(hub, 
     env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HUB_CACHE": str(tmp_path)}
     spec = ServerSpec("org/model", env=env, commits={"org/model": hub.commit})
     facts = probe_model(spec, inherited_environment(spec), 60)
-    assert (facts.weight_bytes, facts.download_bytes) == (1007, 7)
+    assert (facts.weight_bytes, facts.download_bytes, facts.missing_weights) == (1007, 7, ["2.safetensors"])
+
+
+def test_a_launch_takes_its_surveys_probes_once_and_only_while_the_files_are_the_same(tmp_path):
+    executor, lease = Executor("1", "node", 1, 0, str(tmp_path)), Lease("first", ServerSpec("org/model"))
+    found = host()
+    for taker, stamps, expected in (
+        (lease, 1, Probes(found.engine, found.model)),
+        (lease, 2, None),
+        (replace(lease, id="next"), 1, None),
+    ):
+        leave_probes(lease, executor, found, 1)
+        assert take_probes(taker, executor, stamps) == expected
+        assert take_probes(lease, executor, 1) is None

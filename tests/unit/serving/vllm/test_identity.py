@@ -14,7 +14,7 @@ from spark_llm.transport.messages import ServerInfo
 
 
 def identity_of(model="m", **engine_args):
-    return identity.profile(ServerSpec(str(model), engine_args), None).identity
+    return identity.profile(ServerSpec(str(model), engine_args), None).applied_to(ServerInfo("m")).loaded
 
 
 def test_every_option_counts_but_those_about_speed_and_serving():

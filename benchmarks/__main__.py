@@ -12,10 +12,12 @@ from benchmarks import (
     calls,
     cascades,
     chaos,
+    estimates,
     extraction,
     front_end,
     generate,
     harness,
+    less_work,
     limits,
     matching,
     nearest,
@@ -23,6 +25,7 @@ from benchmarks import (
     quality,
     servers,
     snips,
+    start_up,
     tasks,
     udf,
 )
@@ -32,6 +35,8 @@ BENCHMARKS = {
     for benchmark in (
         *(udf.speed, udf.quick_look, udf.memory, udf.real_speed, banking77.many_labels),
         *(front_end.front_end, front_end.short_answers, front_end.front_end_costs, peers.peers),
+        *(peers.peers_at_defaults, less_work.loops, less_work.small_blocks, start_up.start_up),
+        *(estimates.estimates, estimates.real_estimates),
         *(
             generate.savings,
             generate.nothing_to_save,

@@ -26,6 +26,14 @@ def read(*names):
     return json.loads((Path(folder) / "categories.json").read_text()), rows
 
 
+def questions(count, intents=None):
+    """Random test questions, of all intents or of so many, and those intents."""
+    names, rows = read("test")
+    rng = random.Random(0)
+    names = rng.sample(names, intents) if intents else names
+    return [text for text, _ in rng.sample([row for row in rows if row[1] in names], count)], names
+
+
 def _question(intents):
     head = f"Which intent fits the customer's question?\n{', '.join(intents)}"
     return head + "\n\nQuestion: {prompt}\nAnswer with the intent alone."

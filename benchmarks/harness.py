@@ -97,9 +97,12 @@ def python_workers():
 
 
 def show(name, value, *, at_least=None, at_most=None, note=""):
-    verdict = ""
-    for bound, holds, words in ((at_least, operator.ge, "at least"), (at_most, operator.le, "at most")):
-        if bound is not None:
-            verdict = f"{words} {bound:g}: {'met' if holds(value, bound) else 'MISSED'}"
-            missed.extend([] if holds(value, bound) else [name])
+    bounds = [(at_least, operator.ge, "at least"), (at_most, operator.le, "at most")]
+    bounds = [one for one in bounds if one[0] is not None]
+    is_met = all(holds(value, bound) for bound, holds, _ in bounds)
+    verdict = ", ".join(f"{words} {bound:g}" for bound, _, words in bounds)
+    if bounds:
+        verdict += ": met" if is_met else ": MISSED"
+    if not is_met:
+        missed.append(name)
     print(f"{name:<62}{value:8.3f}  {verdict:<24} {note}", flush=True)

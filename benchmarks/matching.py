@@ -173,7 +173,7 @@ def real_join():
 
     The model takes 7 GB. The cases share a checkpoint, so each pair is asked about once.
     """
-    with session("local[2]") as spark, ServerManager(spark, LARGER_MODEL, engine_args={"block_size": 32}) as llm:
+    with session("local[2]") as spark, ServerManager(spark, LARGER_MODEL) as llm:
         for name in SETS:
             data = DataSet.read(name)
             left, right = ([(id, text.split(" | ")[0]) for id, text in rows] for rows in (data.left, data.right))

@@ -1,5 +1,6 @@
 """Seeded workloads. A word is one token, for the simulated engine and for SmolLM2 alike."""
 
+import itertools
 import random
 from dataclasses import dataclass
 
@@ -11,6 +12,7 @@ class Workload:
     name: str
     prompts: list
     max_tokens: int
+    choices: list | None = None
 
 
 def words(rng, count):
@@ -62,3 +64,18 @@ def uneven(rows, seed):
     short_ones = ("What is the capital of France?", "What is 2 + 2?", "What colour is grass?")
     asked = [rng.choice(short_ones) if number % 4 else "Write a long story." for number in range(rows)]
     return Workload("uneven", [f"({words(rng, 5)})\n{question}" for question in asked], 48)
+
+
+def open_ended(questions):
+    """Customers' questions, which a small model often answers in a loop. The limit is our own default."""
+    asks = itertools.cycle(("Write a reply to this customer.", "List the steps to solve this."))
+    return Workload("loops", [f"{text}\n\n{next(asks)}" for text in questions], 4096)
+
+
+def rubric(intents):
+    lines = (f"- {intent}: the customer asks about {intent.replace('_', ' ')}." for intent in intents)
+    return "You sort a bank's messages. Answer with one of these intents, and with nothing else.\n" + "\n".join(lines)
+
+
+def labels(questions, intents):
+    return Workload("labels", [f"{rubric(intents)}\n\nMessage: {text}" for text in questions], 8, intents)

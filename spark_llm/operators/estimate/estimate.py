@@ -35,9 +35,6 @@ _OF_A_SAMPLE = (
     "A sample cannot show the whole table's duplicates and shared prefixes, which make it cheaper, nor its rare long "
     "rows, which make it dearer."
 )
-_OF_A_SMALL_TRIAL = (
-    "The trial was too small to fill the server, so the time is likely too high. On vLLM, rows= allows a larger one."
-)
 
 
 @dataclass(frozen=True)
@@ -85,8 +82,11 @@ class Estimate(Table):
     cheaper: Cheaper | None = None
     trial_requests: int = 0
     """Those that the estimate itself has sent."""
+    filled_server: bool = True
+    """Whether those were enough to fill a server. If not, `seconds` is likely too high."""
 
     def _table(self) -> list[tuple[str, str]]:
+        doubt = "" if self.filled_server else ", or less, since the trial was too small to fill one"
         table = [("rows", f"{self.rows:,}"), ("requests", f"{self.requests:,}")]
         if self.stored_requests:
             table.append(("already in the checkpoint", f"{self.stored_requests:,}"))
@@ -96,7 +96,7 @@ class Estimate(Table):
             ("prompt tokens", f"about {self.prompt_tokens:,}"),
             ("completion tokens", f"about {self.completion_tokens:,}"),
             ("rows too long", f"about {self.too_long_rows:,}"),
-            ("time", f"about {duration(self.seconds)} on {counted(self.servers, 'server')}"),
+            ("time", f"about {duration(self.seconds)} on {counted(self.servers, 'server')}{doubt}"),
         ]
         if self.cost is not None:
             table.append(("cost", f"about {self.cost:,.2f}"))
@@ -205,9 +205,6 @@ def _summed(
     advice = [priced.advice, *(cost.advice for cost in costs)]
     if times > 1:
         advice.append(_OF_A_SAMPLE)
-    is_rough = any(not cost.findings.is_of_a_full_server for cost in costs)
-    if is_rough and total["requests"] * scale > deployment.capacity.window:
-        advice.append(_OF_A_SMALL_TRIAL)
     return Estimate(
         rows=round(priced.rows * times),
         requests=round(total["requests"] * scale),
@@ -222,6 +219,7 @@ def _summed(
         example=next(filter(None, (cost.findings.example for cost in costs)), None),
         cost=None if job.price_per_gpu_hour is None else gpu_hours * float(job.price_per_gpu_hour),
         servers=servers,
+        filled_server=all(cost.findings.is_of_a_full_server for cost in costs),
         cheaper=next(filter(None, (cost.cheaper for cost in costs)), None),
     )
 

@@ -123,7 +123,7 @@ def _on_a_sample(
 ) -> Found:
     # Keys are hashes, so the lowest are a random sample, and the same one each time.
     sample = requests.orderBy(F.xxhash64("key", "draw")).select("request").limit(size).repartition(1)
-    return msgspec.json.decode(sample.mapInPandas(run, trial.SCHEMA).collect()[0][0], type=form)  # type: ignore[arg-type]
+    return msgspec.json.decode(sample.mapInPandas(run, trial.SCHEMA).collect()[0][0], type=form)
 
 
 def _share_of_repeated_blocks(requests: DataFrame) -> float:

@@ -169,7 +169,7 @@ def pooling_bytes(spec: ServerSpec, facts: HostFacts) -> int | None:
     if least is None or facts.model is None:
         return None
     if asked := spec.engine_args.get("gpu_memory_utilization"):
-        return round(asked * _card_bytes(facts))
+        return round(float(asked) * _card_bytes(facts))
     if not has_kv_cache(facts.model):
         return round(least)
     length = spec.engine_args.get("max_model_len")

@@ -17,7 +17,7 @@ def test_a_sample_on_one_server_sizes_a_job_on_many(spark, llm, server):
     seen = control(server)
     assert (found.rows, found.requests, found.completion_tokens) == (4_000_000, 4_000_000, 160_000_000)
     assert 5 * 24 <= found.trial_requests == seen["requests"] == seen["distinct"] == llm.last_call.requests <= 40 * 24
-    assert seen["peak_in_flight"] >= 16
+    assert (seen["peak_in_flight"] >= 16, found.filled_server) == (True, True)
     assert found.cost == pytest.approx(found.seconds / 3600 * 8 * 2.5)
     assert (found.cheaper, "duplicates" in found.advice, "on 8 servers" in str(found)) == (None, True, True)
 

@@ -122,7 +122,7 @@ def test_estimate_is_close_and_pays_for_a_small_sample(spark, llm, server):
     assert found.completion_tokens == 400 * 9
     assert found.too_long_rows == 20
     assert 0.6 < found.prefix_share < 0.8
-    assert found.seconds > 0
+    assert (found.seconds > 0, found.filled_server) == (True, False)
     assert sent(server) <= 20
 
 

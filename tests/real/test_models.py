@@ -176,7 +176,7 @@ def test_two_adapters_need_only_their_names_and_folders(spark, tmp_path):
     rows = [(at, "What is the capital of France?", name) for at, name in enumerate(names)]
     df = spark.createDataFrame(rows, "id long, prompt string, lora string")
     with ServerManager(spark, CHAT_MODEL, adapters=adapters, engine_args={"max_model_len": 256}) as llm:
-        done = llm.generate(df, "{prompt}", adapter=F.col("lora"), max_tokens=8)
+        done = llm.generate(df, "{prompt}", adapter=F.col("lora"), max_tokens=12)
     small, large, base, *others = answers(done, done["answer"])
     assert ("Paris" in base, len({small, large, base, None})) == (True, 4)
     assert others == [large, small, None]

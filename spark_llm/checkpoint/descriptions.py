@@ -51,13 +51,8 @@ class Use:
     @classmethod
     def new(cls, folder: Folder, recipe: Recipe, deployment: Deployment) -> Use:
         info, urls = deployment.info, deployment.unverified_urls
-        versions = dict(info.adapters)
-        if earlier_identity(folder, recipe, info):  # the adapters' files are in that
-            versions = {name: version for name, version in versions.items() if not version.startswith(OF_FILES)}
-        adapter: object = versions.get(recipe.options.get("adapter") or "")
-        if "adapter" in recipe.per_row:
-            adapter = sorted(version for version in versions.values() if version.startswith(OF_FILES)) or None
-        variant = SIMULATED if info.is_simulated else digest([info.variant, adapter])
+        adapters = _adapters_that_count(recipe, info, earlier_identity(folder, recipe, info))
+        variant = SIMULATED if info.is_simulated else digest([info.variant, adapters])
         listed = recipe.stage_of or recipe
         entry = listed.fingerprint(earlier_identity(folder, listed, info) or info.identity)[:TASK_NAME_LENGTH]
         return cls(new_name(), variant, digest(urls) if urls else _NAMED, entry)
@@ -76,6 +71,20 @@ class Use:
 def earlier_identity(folder: Folder, recipe: Recipe, info: ServerInfo) -> str | None:
     """Returns the model's identity with its adapters, if the folder has the recipe's task under that."""
     return next((one for one in info.identities_with_adapters if folder.has(recipe.fingerprint(one))), None)
+
+
+def _adapters_that_count(recipe: Recipe, info: ServerInfo, identity_with_adapters: str | None) -> object:
+    """Returns the versions of the adapters that a task's notes rest on, where its identity does not have them."""
+    known = info.identities_with_adapters
+    in_identity = 0
+    if identity_with_adapters:
+        place = known.index(identity_with_adapters)
+        in_identity = len(known) - place if place else len(info.adapters)
+    if "adapter" in recipe.per_row:  # a note does not say which adapter its row has
+        others = sorted(info.adapters[in_identity:])
+        return others if known and others else None
+    version = dict(info.adapters).get(recipe.options.get("adapter") or "")
+    return None if in_identity and version and version.startswith(OF_FILES) else version
 
 
 def described(recipe: Recipe, deployment: Deployment, about: Mapping[str, Any]) -> dict[str, str | None]:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from pyspark.sql import DataFrame, SparkSession
@@ -20,10 +22,12 @@ from spark_llm.cli.session import llm_for, open_session
 from spark_llm.cli.verbs import argument_flags
 from spark_llm.execution.runner import CallSettings
 from spark_llm.execution.task import Task, call_settings
+from spark_llm.log import logger
 from spark_llm.requests.recipe import Recipe
 from spark_llm.requests.template import Template
 from spark_llm.serving.driver.backends import Defaults
 from spark_llm.serving.vllm.thinking import Thinking
+from spark_llm.stats import CallReport
 from spark_llm.verbs import Verbs
 
 
@@ -54,11 +58,13 @@ def opened_job(task: Task, config: Config, target: Place | None) -> Iterator[Job
     sources = [source, *(_place_of_argument(config, name) for name in others)]
     labelled_places = [Place.of(config.calibrate_on)] if config.calibrate_on else []
     read_places = [*sources, *labelled_places, *(Place(file, ".txt") for file in config.files)]
+    if target and config.report:
+        output_checks.check_report(config.report, [*read_places, target])
+        if not config.dry_run:  # so that an earlier run's is not taken for this one's
+            write_report(config.report, CallReport(verb=task.verb))
     if target:
         for place in read_places:
             output_checks.check_local(target, place, config.checkpoint, config.overwrite)
-    if config.report:
-        output_checks.check_report(config.report, [*read_places, *filter(None, [target])])
     given = [reading.Input(source, config, fields["df"])]
     for name, place in zip(others, sources[1:], strict=True):
         given.append(_further_input(place, config, name, fields[name]))
@@ -86,6 +92,14 @@ def opened_job(task: Task, config: Config, target: Place | None) -> Iterator[Job
         if all(place.format == "csv" for place in sources):
             task.check_untyped_input(rows)
         yield Job(spark, llm, task, settings, sources, frames, rows, recipes)
+
+
+def write_report(path: str | None, report: CallReport) -> None:
+    if path:
+        try:
+            Path(path).write_text(json.dumps(report.to_dict(), indent=2) + "\n")
+        except OSError as error:  # the answers matter more
+            logger.warning("The report cannot be written to %s: %s", path, error.strerror)
 
 
 def _place_of_argument(config: Config, argument: str) -> Place:

@@ -8,7 +8,6 @@ from contextlib import nullcontext
 from dataclasses import replace
 from decimal import Decimal
 from functools import partial
-from pathlib import Path
 
 from pyspark.sql import DataFrame, types
 from pyspark.sql import functions as F
@@ -17,7 +16,7 @@ from spark_llm.cli.config import FLAGS, Config
 from spark_llm.cli.files.places import Place
 from spark_llm.cli.files.record_files import AS_TYPED, POSITION
 from spark_llm.cli.files.writing import Output
-from spark_llm.cli.job import Job, opened_job
+from spark_llm.cli.job import Job, opened_job, write_report
 from spark_llm.cli.messages import with_flags
 from spark_llm.cli.own_checkpoint import own_checkpoint
 from spark_llm.display import counted
@@ -29,7 +28,6 @@ from spark_llm.requests.frames import inputs
 from spark_llm.requests.frames.columns import column_type
 from spark_llm.requests.recipe import Recipe
 from spark_llm.schema.json_text import as_text
-from spark_llm.stats import CallReport
 
 _PROMPTS_SHOWN = 3
 _CHARACTERS_SHOWN = 2000
@@ -45,8 +43,7 @@ def run_job(task: Task, config: Config) -> None:
             (recipe,) = job.recipes.values()
             _show(task.preview(job.rows, recipe, _PROMPTS_SHOWN, _CHARACTERS_SHOWN), target)
             return
-        record = partial(_write_report, config.report)
-        record(CallReport(verb=task.verb))  # so that an earlier run's is not taken for this one's
+        record = partial(write_report, config.report)
         own = own_checkpoint(job.spark, target, llm._backend)
         with nullcontext(config.checkpoint) if config.checkpoint else own as checkpoint:
             with llm:
@@ -64,14 +61,6 @@ def run_job(task: Task, config: Config) -> None:
         logger.warning("Empty fields left %s unanswered. To send those too, pass null_as=''.", counted(skipped, "row"))
     failures = f" {failed:,} failed, and got no answer." if failed else ""
     logger.info("Wrote %s to %s.%s", counted(written, "row"), target.name, failures)
-
-
-def _write_report(path: str | None, report: CallReport) -> None:
-    if path:
-        try:
-            Path(path).write_text(json.dumps(report.to_dict(), indent=2) + "\n")
-        except OSError as error:  # the answers matter more
-            logger.warning("The report cannot be written to %s: %s", path, error.strerror)
 
 
 def _write(job: Job, config: Config, target: Place, result: Result, done: DataFrame, flattened: list[str]) -> None:

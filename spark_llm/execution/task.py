@@ -53,6 +53,8 @@ class Priced:
     further_requests: int = 0
     """Those that depend on answers, and are taken to cost what the others do."""
     advice: str | None = None
+    calibration: Sequence[Requests] = ()
+    """Further requests, which do not grow with the table."""
 
 
 def no_template() -> Any:

@@ -40,6 +40,8 @@ class Answer:
     """Whether it came from a cache, and so cost nothing."""
     is_repeat: bool = False
     """Whether Spark has given a lazy UDF this row before, so that it has been counted."""
+    prompt_tokens_again: int = 0
+    """Those of `prompt_tokens` that later instalments have sent. They take no room in the context."""
 
     def fail(self, error: RowError) -> Answer:
         self.value = None
@@ -70,7 +72,7 @@ class Answer:
 
     @property
     def tokens(self) -> int:
-        return (self.prompt_tokens or 0) + (self.completion_tokens or 0)
+        return (self.prompt_tokens or 0) - self.prompt_tokens_again + (self.completion_tokens or 0)
 
     @property
     def size(self) -> int:

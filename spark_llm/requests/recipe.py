@@ -127,8 +127,10 @@ class Recipe(ABC):
         return kind(**{**shared, **changes})
 
     def without_cache(self: Kind) -> Kind:
-        """Returns the recipe with the executors' reply cache switched off."""
-        return replace(self, options={**self.options, "cache": False})
+        """Returns the recipe with the executors' reply cache switched off, also for the recipes that it holds."""
+        held = {one.name: getattr(self, one.name) for one in fields(self) if one.name != "stage_of"}
+        inner: dict[str, Any] = {name: one.without_cache() for name, one in held.items() if isinstance(one, Recipe)}
+        return replace(self, options={**self.options, "cache": False}, **inner)
 
     def images_in(self, values: list[Any]) -> list[Any]:
         first = len(self.fields) + len(self.per_row)

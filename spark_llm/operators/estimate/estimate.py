@@ -17,7 +17,7 @@ from pyspark.sql import DataFrame
 from spark_llm.display import Table, counted, duration
 from spark_llm.errors import ConfigError, leaving_task
 from spark_llm.execution.outcome import no_failed_rows
-from spark_llm.execution.runner import CallSettings, Runner
+from spark_llm.execution.runner import CallSettings, Requests, Runner
 from spark_llm.execution.task import Priced, Record, Task, call_settings, check_frame
 from spark_llm.operators.catalog import TASKS
 from spark_llm.operators.estimate import choosing
@@ -162,29 +162,38 @@ def estimate(backend: Backend, task: Task, df: DataFrame, settings: CallSettings
         (recipe,) = replace(task, template=template).recipes(rows, defaults).values()
         return recipe
 
-    scope = Scope(times_the_table, task.template, with_template if task.may_reorder_template else None)
-    costs: list[PartCost] = []
+    scope = Scope(times_the_table, settings.max_requests)
+    if task.may_reorder_template:
+        scope = replace(scope, template=task.template, with_template=with_template)
     with Runner(df.sparkSession, backend, settings, task.about) as runner:
         if settings.checkpoint is None:  # where a platform keeps no copies, an estimate can do without
             runner.workspace.elsewhere = nullcontext
         began = time.monotonic()
         priced = task.priced(runner, rows, recipes)
         seconds_to_read = time.monotonic() - began
-        for requests in priced.requests:
-            for part in requests.parts if requests.load.requests else ():
-                unanswered = requests.frame.where(f"part = {part.number} and request is not null")
-                costs += filter(None, [part_cost(runner, unanswered, part.recipe, scope)])
-            scope = Scope(times_the_table)  # the first requests are the rows' own
-    paid = sum((cost.paid for cost in costs), Counter[str]())
+        costs = _costs(runner, priced.requests, scope)
+        of_calibration = _costs(runner, priced.calibration, Scope(None, settings.max_requests))
+    paid = sum((cost.paid for cost in (*costs, *of_calibration)), Counter[str]())
     report = replace(runner.report(), verb="estimate", failed=no_failed_rows(df))
     record(replace(report, **paid))  # type: ignore[arg-type]
-    found = _summed(priced, costs, times_the_table, job, runner.deployment, seconds_to_read)
+    found = _summed(priced, costs, of_calibration, times_the_table, job, runner.deployment, seconds_to_read)
     return replace(found, trial_requests=paid["requests"])
+
+
+def _costs(runner: Runner, stages: Sequence[Requests], scope: Scope) -> list[PartCost]:
+    costs = []
+    for requests in stages:
+        for part in requests.parts if requests.load.requests else ():
+            unanswered = requests.frame.where(f"part = {part.number} and request is not null")
+            if cost := part_cost(runner, unanswered, part.recipe, scope):
+                costs.append(cost)
+    return costs
 
 
 def _summed(
     priced: Priced,
     costs: Sequence[PartCost],
+    of_calibration: Sequence[PartCost],
     times_the_table: float | None,
     job: Job,
     deployment: Deployment,
@@ -197,9 +206,12 @@ def _summed(
         total.update(cost.totals)
     times = times_the_table or 1
     scale = times * (1 + priced.further_requests / max(1, total["requests"]))
+    for cost in of_calibration:
+        total.update({name: figure / scale for name, figure in cost.totals.items()})
+    stored_once = sum(one.count - one.load.requests for one in priced.calibration)
     servers = int(job.servers or deployment.servers)
     once = max((cost.findings.seconds_to_fill_and_empty for cost in costs), default=0.0)
-    seconds = total["seconds"] * scale / servers + once + seconds_to_read if costs else 0.0
+    seconds = total["seconds"] * scale / servers + once + seconds_to_read if total["requests"] else 0.0
     gpu_hours = seconds / 3600 * servers * (deployment.gpus_a_server or 1)
 
     advice = [priced.advice, *(cost.advice for cost in costs)]
@@ -215,7 +227,7 @@ def _summed(
         too_long_rows=round(total["too_long"] * times),
         seconds=seconds,
         advice=" ".join(filter(None, advice)) or None,
-        stored_requests=round(total["stored"] * times),
+        stored_requests=round(total["stored"] * times) + stored_once,
         example=next(filter(None, (cost.findings.example for cost in costs)), None),
         cost=None if job.price_per_gpu_hour is None else gpu_hours * float(job.price_per_gpu_hour),
         servers=servers,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -34,6 +35,7 @@ class Scope:
 
     times_the_table: float | None
     """None where it is the table itself."""
+    max_requests: int | None
     template: str = ""
     with_template: Callable[[str], Recipe] | None = None
     """Returns the recipe for another template, where the verb allows that."""
@@ -58,7 +60,8 @@ def part_cost(runner: Runner, unanswered: DataFrame, recipe: Recipe, scope: Scop
     repetition = Repetition(unanswered, recipe.fields) if has_other_orders else None
     other_template = reordering.reordered(scope.template, repetition) if repetition else None
     other = scope.with_template(other_template) if scope.with_template and other_template else None
-    most = most_requests(runner.deployment, count, scope.times_the_table)
+    allowed = math.inf if scope.max_requests is None else max(_TRIED_AT_LEAST, scope.max_requests)
+    most = int(min(allowed, most_requests(runner.deployment, count, scope.times_the_table)))
     connector = runner.deployment.connector.to_one_server()
     # A cached answer takes no time.
     tried = trial.Trial(recipe.without_cache(), connector, most, other and other.without_cache())
@@ -80,7 +83,7 @@ def part_cost(runner: Runner, unanswered: DataFrame, recipe: Recipe, scope: Scop
         now = reordering.computed_tokens(recipe.template, new_shares, found.piece_tokens)
         then = reordering.computed_tokens(other.template, repetition.new_shares(other.fields), found.piece_tokens)
         if (saving := 1 - then / now) >= reordering.WORTH_A_CHANGE:
-            rows = min(size, _COMPARED if _is_vllm(runner.deployment) else min(_COMPARED, most))
+            rows = int(min(size, _COMPARED, allowed if _is_vllm(runner.deployment) else most))
             compared = _on_a_sample(unanswered, rows, tried.compare, trial.Comparison)
             cost.paid.update(compared.paid)
             if compared.rows:

@@ -82,20 +82,17 @@ class Repetition:
 def reordered(template: str, repetition: Repetition) -> str | None:
     """Returns the template with its fixed paragraphs first, then those that repeat, or None if it is in that order.
 
-    Without a blank line, each line is a paragraph. A heading that ends in a colon stays with what follows it, and one
-    at the very end, such as "Answer:", stays there.
+    Without a blank line, each line is a paragraph. A last one that ends in a colon, such as "Answer:", stays last.
     """
     body = template.strip()
     separator = "\n\n" if re.search(r"\n\s*\n", body) else "\n"
     paragraphs: list[str] = []
     for piece in re.split(r"\r?\n\s*\n" if separator == "\n\n" else r"\r?\n", body):
-        if paragraphs and paragraphs[-1].rstrip().endswith(":"):
+        if paragraphs and _is_unfinished(paragraphs[-1]):
             paragraphs[-1] += separator + piece
         else:
             paragraphs.append(piece)
-    if any(len(re.findall(r"^\s*```", one, re.M)) % 2 for one in paragraphs):  # a block of code must stay in one piece
-        return None
-    cue = [paragraphs.pop()] if paragraphs[-1].endswith(":") and len(paragraphs[-1].split()) <= 3 else []
+    cue = [paragraphs.pop()] if paragraphs[-1].endswith(":") else []
 
     def gain(paragraph: str) -> float:
         fields = Template.parse(paragraph).fields
@@ -103,6 +100,14 @@ def reordered(template: str, repetition: Repetition) -> str | None:
 
     in_order = sorted(paragraphs, key=gain, reverse=True)
     return None if in_order == paragraphs else separator.join([*in_order, *cue])
+
+
+def _is_unfinished(paragraph: str) -> bool:
+    """Returns whether a paragraph must stay with the next: it is a heading, or has opened a tag or a quotation."""
+    is_quoting = any(paragraph.count(marks) % 2 for marks in ("```", '"""', "'''"))
+    has_open_tag = any(f"</{name}>" not in paragraph for name in re.findall(r"^\s*<(\w+)[^>\n]*>", paragraph, re.M))
+    is_heading = paragraph.rstrip().endswith(":") or re.fullmatch(r"#+ [^\n{]*", paragraph.strip())
+    return bool(is_quoting or has_open_tag or is_heading)
 
 
 def computed_tokens(template: Template, new_shares: Sequence[float], tokens: Mapping[str, float]) -> float:

@@ -10,6 +10,7 @@ import msgspec
 from spark_llm import limits
 from spark_llm.operators.extract import answerers
 from spark_llm.operators.extract.chunking import Chunk
+from spark_llm.operators.extract.doubts import Choice, Question
 from spark_llm.operators.extract.fields import FieldSchema
 from spark_llm.operators.extract.withholding import EVIDENCE
 from spark_llm.requests.answerer import Answerer
@@ -124,6 +125,13 @@ class DoubtRecipe(StageRecipe):
     """From a Question to its answer."""
 
     name = "settle a doubt"
+
+    def model_of(self, values: list[Any]) -> str | None:
+        question = msgspec.json.decode(values[0], type=Question)
+        if isinstance(question, Choice):
+            adapter: str | None = self.options.get("adapter")
+            return adapter
+        return self.document.model_of(question.chunk.values)
 
     def answerer(self, transport: Transport) -> Answerer:
         return answerers.DoubtAnswerer(self.document, transport)

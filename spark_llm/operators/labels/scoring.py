@@ -81,4 +81,4 @@ class Scoring:
         if self.calibrate is False:
             return priced
         rows, asking = calibrating.rows_to_ask(runner.workspace.spark, self.calibrate, recipe)
-        return replace(priced, requests=[*priced.requests, runner.requests(runner.read(rows, {output: asking}))])
+        return replace(priced, calibration=[runner.requests(runner.read(rows, {output: asking}))])

@@ -235,8 +235,10 @@ class TextAnswerer(Answerer):
             answer, is_final = await self._continued(reply, reused, body, row, most, is_loop, reusable=reusable)
         else:
             is_final = first == most
-        if answer.finish_reason == "length" and is_loop(answer.text or "", answer.completion_tokens or first):
-            return answer.fail(loops.error(answer.completion_tokens or first))
+        tokens = answer.completion_tokens or first
+        may_be_judged = is_final or not self._recipe.schema  # a list of equal values may yet be closed
+        if may_be_judged and answer.finish_reason == "length" and is_loop(answer.text or "", tokens):
+            return answer.fail(loops.error(tokens))
         if is_final:
             return answer
         try:
@@ -266,6 +268,7 @@ class TextAnswerer(Answerer):
         joined = Choice(message=Message(parts.text), text=parts.text, finish_reason=parts.finish_reason)
         answer = await self._read_choice(joined, Usage(usage.prompt_tokens, parts.tokens), parts.is_cached, None)
         answer.prompt_tokens = (answer.prompt_tokens or 0) + parts.prompt_tokens_again
+        answer.prompt_tokens_again = parts.prompt_tokens_again
         return answer, is_final
 
     def _ask_for_missing_samples(self, body: dict[str, Any], row: Row, count: int) -> None:

@@ -14,7 +14,8 @@ from spark_llm.errors import RowError
 _STALE_TOKENS = 384
 """An answer loops once it has written its last so many tokens for the third time."""
 _LIST_NUMBER = re.compile(r"^([ \t*#-]*(?:Step )?)\d+(?:\.\d+)*(?=[.):](?:\s|\*|$))|^\d+$", re.M)
-_COUNT_ASKED_FOR = re.compile(r"(\d{2,4}) ?(?:times|lines|rows|copies)", re.I)
+_COUNT_ASKED_FOR = re.compile(r"(?:write|repeat|print|say)\b.{0,120}?(\d[\d,]*) (?:times|lines|rows|copies)", re.I)
+_LONGEST_LABEL = 24
 
 
 def is_loop(text: str, tokens: int, prompt: str) -> bool:
@@ -50,6 +51,10 @@ def _repeats_explained(prompt: str, unit: str, *, has_numbers: bool) -> int:
     """Returns how often a good answer might repeat itself, since it copies or answers the items of the prompt."""
     given = _without_list_numbers(prompt)
     lines = Counter(line for line in given.splitlines() if line.strip())
-    numbered_items = len(_LIST_NUMBER.findall(prompt)) if has_numbers else 0
-    asked_for = map(int, _COUNT_ASKED_FOR.findall(prompt))
-    return max(given.count(unit.strip()), numbered_items, *lines.values(), *asked_for)
+    counts = [given.count(unit.strip()), *lines.values()]
+    counts += [int(number.replace(",", "")) for number in _COUNT_ASKED_FOR.findall(prompt) if len(number) < 9]
+    if has_numbers:
+        counts.append(len(_LIST_NUMBER.findall(prompt)))
+    if len(unit.strip()) <= _LONGEST_LABEL:  # it may be the same label for each word or item
+        counts.append(len(re.findall(r"\w+|\S", prompt)))
+    return max(counts)

@@ -22,6 +22,12 @@ def test_a_sample_on_one_server_sizes_a_job_on_many(spark, llm, server):
     assert (found.cheaper, "duplicates" in found.advice, "on 8 servers" in str(found)) == (None, True, True)
 
 
+def test_labelled_rows_do_not_grow_with_the_table_and_max_requests_bounds_the_trial(spark, llm):
+    labelled = numbered(spark, 10, 1, "labelled ").selectExpr("prompt", "id % 2 = 0 label")
+    found = llm.estimate(numbered(spark, 20, 1), question="{prompt}?", calibrate=labelled, rows=2000, max_requests=30)
+    assert (found.requests, found.trial_requests) == (2010, 40)
+
+
 def test_a_rubric_after_the_review_has_a_cheaper_order_which_is_only_offered(spark):
     def say(body, earlier):
         prompt = body["messages"][0]["content"]

@@ -104,7 +104,12 @@ class Repeats:
         ("{review}\r\n\r\n{shop}\r\n\r\n{doc}\r\n", "{doc}\n\n{shop}\n\n{review}"),
         ("Rules.\n\n{doc}\n\n{review}", None),
         ("{review} Rules.", None),
-        ("{review}\n\n```\na\n\n{shop}\n```", None),
+        ("{review}\n\n```\na\n\n{shop}\n```", "```\na\n\n{shop}\n```\n\n{review}"),
+        (
+            "<text>\n{review}\n</text>\nRules.\nYour one word answer:",
+            "Rules.\n<text>\n{review}\n</text>\nYour one word answer:",
+        ),
+        ("## Review\n\n{review}\n\n## Rules\n\nBe fair.", "## Rules\n\nBe fair.\n\n## Review\n\n{review}"),
     ],
 )
 def test_fixed_paragraphs_come_first_and_then_those_that_repeat(template, expected):

@@ -57,6 +57,10 @@ def test_a_loop_is_found_within_two_checks(name):
     assert stopped_after(LOOPS[name]) in (1024, 1536)
 
 
+def test_a_number_in_the_rows_own_text_explains_no_loop():
+    assert stopped_after(LOOPS["a sentence"], "In 2019 Times Square sold 2,500 copies. Write a reply.") == 1024
+
+
 def test_a_loop_is_found_in_a_script_without_spaces():
     assert is_loop("\u8bf7\u7a0d\u7b49\uff0c\u6211\u4eec\u6b63\u5728\u5904\u7406\u3002" * 150, 1024, "")
 
@@ -77,8 +81,10 @@ def test_what_repeats_with_good_reason_is_no_loop_and_comes_whole(url, name):
             "".join(f"{n}. It is fine\n" for n in range(900)),
         ),
         ("Write 'I must not talk' 900 times.", "I must not talk.\n" * 900),
+        ("Repeat this 1,000 times.", "I must not talk in class any more.\n" * 900),
+        ("Tag each word: " + "walks " * 3000, '"O", ' * 3000),
     ],
-    ids=["repeated lines", "numbered items", "a count"],
+    ids=["repeated lines", "numbered items", "a count", "a count with a comma", "a label for each word"],
 )
 def test_repetition_that_the_prompt_explains_is_no_loop(prompt, answer):
     assert stopped_after(answer) == 1024
@@ -134,3 +140,4 @@ def test_on_vllm_a_late_loop_is_stopped_at_the_next_instalment(url, monkeypatch)
     assert (answer.error_kind, answer.completion_tokens) == ("cut_off", 1536)
     assert LOOPS["after a long start"].startswith(answer.text)
     assert answer.prompt_tokens == 2 * (len(LOOPS["after a long start"].split()) + 2) + 1024
+    assert answer.tokens == len(LOOPS["after a long start"].split()) + 2 + 1536, "what the context held"

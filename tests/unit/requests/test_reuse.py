@@ -2,8 +2,11 @@
 
 from dataclasses import replace
 
+import msgspec
 import pytest
 
+from spark_llm.operators.extract.doubts import Choice
+from spark_llm.operators.extract.recipes import DocumentRecipe, DoubtRecipe
 from spark_llm.requests.answer import Answer
 from spark_llm.requests.conditions import Conditions
 from spark_llm.transport.messages import SIMULATED, ServerInfo
@@ -65,3 +68,13 @@ def test_a_changed_option_costs_only_the_rows_that_it_can_change(first, then, ex
 )
 def test_other_weights_get_no_answer(options, changes, expected):
     assert reused(options, options, replace(SERVER, **changes)) == expected
+
+
+def test_a_choice_between_chunks_rests_on_its_adapter_and_a_retry_passes_the_cache_at_every_level():
+    document = recipe_for("{text}", adapter="tuned").as_a(DocumentRecipe, of_chunks=recipe_for("{text}"))
+    doubt = DoubtRecipe.of(document)
+    question = msgspec.json.encode(Choice(field="a", description="", values=["x", "y"], passages=["x y"])).decode()
+    retrained = Conditions(doubt, replace(SERVER, adapters=(("tuned", "/second"),)))
+    assert not set(retrained.holding).issuperset(Conditions(doubt, SERVER).of(Answer("0"), [question]))
+    fresh = doubt.without_cache()
+    assert [one.options["cache"] for one in (fresh, fresh.document, fresh.document.of_chunks)] == [False] * 3

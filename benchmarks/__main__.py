@@ -12,6 +12,7 @@ from benchmarks import (
     calls,
     cascades,
     chaos,
+    documents,
     estimates,
     extraction,
     front_end,
@@ -36,7 +37,7 @@ BENCHMARKS = {
         *(udf.speed, udf.quick_look, udf.memory, udf.real_speed, banking77.many_labels),
         *(front_end.front_end, front_end.short_answers, front_end.front_end_costs, peers.peers),
         *(peers.peers_at_defaults, less_work.loops, less_work.small_blocks, start_up.start_up),
-        *(estimates.estimates, estimates.real_estimates),
+        *(estimates.estimates, estimates.real_estimates, documents.documents),
         *(
             generate.savings,
             generate.nothing_to_save,

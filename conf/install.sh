@@ -58,11 +58,11 @@ environment() {
 if [ -n "${DATABRICKS_RUNTIME_VERSION:-}" ]; then
     # Left to itself, pip would replace the runtime's packages to suit the newest release of one that is missing.
     "$python" -m pip list --format=freeze | grep -iv '^spark.llm.batch==' >"$TMPDIR/runtime.txt"
-    "$python" -m pip install --constraint "$TMPDIR/runtime.txt" "${wheel}[matching]"
+    "$python" -m pip install --constraint "$TMPDIR/runtime.txt" "${wheel}[documents,matching]"
 else
     # Without the [spark] extra: the platform puts its own PySpark on the path.
     environment spark-llm
-    "$root/spark-llm/bin/pip" install "${wheel}[matching]"
+    "$root/spark-llm/bin/pip" install "${wheel}[documents,matching]"
 fi
 
 # From 0.20 on, vLLM's default build is for CUDA 13, which needs driver 580. Both versions are ones that the tests run.

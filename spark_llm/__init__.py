@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from spark_llm.checkpoint.catalog import Checkpoint
     from spark_llm.endpoint import Endpoint
     from spark_llm.manager import Server, ServerManager
+    from spark_llm.operators.documents.reading import read_documents
     from spark_llm.operators.estimate.estimate import Estimate
     from spark_llm.operators.evaluate.evaluate import evaluate
     from spark_llm.operators.evaluate.report import Evaluation
@@ -42,6 +43,7 @@ __all__ = [
     "diagnose",
     "evaluate",
     "nearest",
+    "read_documents",
 ]
 
 # Loaded on first use: supervisors and the command line import this package and need little of it.
@@ -61,6 +63,7 @@ _HOMES = {
     "diagnose": "serving.vllm.diagnosis",
     "evaluate": "operators.evaluate.evaluate",
     "nearest": "operators.matching.nearest",
+    "read_documents": "operators.documents.reading",
 }
 
 

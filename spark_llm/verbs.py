@@ -450,6 +450,19 @@ class Verbs:
         return self._run(task, df, checkpoint, checkpoint_interval, max_requests, retry_errors)
 
     @_runs_at_once
+    def chunk(self, df: DataFrame, column: str, *, tokens: int | None = None, overlap: int = 0) -> DataFrame:
+        """Runs now and returns a row for each piece of `column`, with the other columns and a struct `chunk`.
+
+        That has the piece's `text`, `index`, `start` and `end`, and its `page` where `df` has `page_starts`. A piece
+        has at most `tokens` of the model's tokens, by default what its context holds, and repeats up to `overlap`.
+
+            llm.embed(llm.chunk(documents, "text", tokens=400, overlap=40), "{chunk.text}")
+        """
+        from spark_llm.operators.documents.chunk import chunk
+
+        return chunk(self._backend, df, column, tokens, overlap, self._record)
+
+    @_runs_at_once
     def estimate(
         self,
         df: DataFrame | None = None,

@@ -12,7 +12,7 @@ RUN python3 -m venv /opt/uv && /opt/uv/bin/pip install --no-cache-dir uv \
     && /opt/uv/bin/uv pip install --no-cache --compile-bytecode --python /opt/vllm/bin/python "$VLLM"
 COPY pyproject.toml README.md LICENSE /src/
 COPY spark_llm /src/spark_llm
-RUN python3 -m venv /opt/spark-llm && /opt/spark-llm/bin/pip install --no-cache-dir '/src[matching]'
+RUN python3 -m venv /opt/spark-llm && /opt/spark-llm/bin/pip install --no-cache-dir '/src[documents,matching]'
 COPY conf/get-gpus.sh /opt/spark/get-gpus.sh
 ENV PYSPARK_PYTHON=/opt/spark-llm/bin/python SPARK_LLM_VLLM_PYTHON=/opt/vllm/bin/python
 # GKE mounts the driver here.

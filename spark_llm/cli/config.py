@@ -64,7 +64,9 @@ class Config:
     limit: int | None = _setting(int, "Only the first rows.", "N")
     dry_run: bool = _setting(bool, "Check everything and show prompts. Starts no server.")
     overwrite: bool = _setting(bool, "Replace the output.")
-    format: str | None = _setting(str, "INPUT's format, where its name does not say: csv, delta, table, ...", "NAME")
+    format: str | None = _setting(
+        str, "INPUT's format, where its name does not say: csv, documents, table, ...", "NAME"
+    )
     output_format: str | None = _setting(str, "The same for OUTPUT.", "NAME")
     encoding: str | None = _setting(str, "INPUT's encoding, if it is not Unicode: cp1252, ...", "NAME")
     right_encoding: str | None = _setting(str, "The same for --right.", "NAME")

@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from decimal import Decimal
-from functools import partial
 
 from pyspark.sql import DataFrame, types
 from pyspark.sql import functions as F
 
+from spark_llm.cli import documents
 from spark_llm.cli.config import FLAGS, Config
 from spark_llm.cli.files.places import Place
 from spark_llm.cli.files.record_files import AS_TYPED, POSITION
@@ -28,6 +28,8 @@ from spark_llm.requests.frames import inputs
 from spark_llm.requests.frames.columns import column_type
 from spark_llm.requests.recipe import Recipe
 from spark_llm.schema.json_text import as_text
+from spark_llm.spark.frames import union
+from spark_llm.stats import CallReport
 
 _PROMPTS_SHOWN = 3
 _CHARACTERS_SHOWN = 2000
@@ -39,11 +41,16 @@ def run_job(task: Task, config: Config) -> None:
     with opened_job(task, config, target) as job:
         task, llm = job.task, job.llm
         flattened = _flattened_fields(task, job.recipes, job.frames[0].columns) if config.flatten else []
+        unread, files = _unread_files(job)
+        unread.check(task, files)
         if config.dry_run:
             (recipe,) = job.recipes.values()
             _show(task.preview(job.rows, recipe, _PROMPTS_SHOWN, _CHARACTERS_SHOWN), target)
             return
-        record = partial(write_report, config.report)
+
+        def record(report: CallReport) -> None:
+            write_report(config.report, unread.added_to(report))
+
         own = own_checkpoint(job.spark, target, llm._backend)
         with nullcontext(config.checkpoint) if config.checkpoint else own as checkpoint:
             with llm:
@@ -55,12 +62,23 @@ def run_job(task: Task, config: Config) -> None:
             failed, skipped = outcome.failed_rows, outcome.counts["skipped"]
             if failed and failed == outcome.counts["rows"] - skipped:
                 raise InferenceError(f"No row got an answer, so {target.name} was not written. The reason is above.")
+            unread.check(task, files, failed)
+            failed += unread.count
+            skipped = max(0, skipped - unread.count)
             _write(job, config, target, result, done, flattened)
             written = done.count()
     if skipped and "where" not in task.options:
         logger.warning("Empty fields left %s unanswered. To send those too, pass null_as=''.", counted(skipped, "row"))
     failures = f" {failed:,} failed, and got no answer." if failed else ""
     logger.info("Wrote %s to %s.%s", counted(written, "row"), target.name, failures)
+
+
+def _unread_files(job: Job) -> tuple[documents.Unread, int]:
+    """Returns the documents that cannot be read, and the number of all. Other formats have none."""
+    frames = [frame for place, frame in zip(job.sources, job.frames, strict=True) if place.format == documents.FORMAT]
+    if not frames:
+        return documents.Unread(), 0
+    return documents.Unread.among(union(frames)), union(frames).count()
 
 
 def _write(job: Job, config: Config, target: Place, result: Result, done: DataFrame, flattened: list[str]) -> None:

@@ -95,6 +95,8 @@ class Task(ABC):
     """What its method calls the template."""
     may_reorder_template: ClassVar[bool] = False
     """Whether a row is one prompt to a language model, so that `estimate` can try its paragraphs in another order."""
+    keeps_failed_rows: ClassVar[bool] = True
+    """Whether a row that fails still shows in the result."""
     input_structs: ClassVar[Sequence[str]] = ()
     """The result's columns that each hold a whole row of an input."""
 

@@ -36,5 +36,7 @@ def _nested(value: Any) -> str:
 
 def not_utf_8() -> RowError:
     return RowError(
-        "bad_input", "A value is not valid UTF-8. Decode it first, as with decode(cast(x as binary), 'ISO-8859-1')."
+        "bad_input",
+        "A value is not valid UTF-8. For a PDF or Word file, get its text from spark_llm.read_documents(). Decode text "
+        "in another encoding first, as with decode(cast(x as binary), 'ISO-8859-1').",
     )

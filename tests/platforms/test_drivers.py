@@ -124,12 +124,12 @@ def test_on_demand_follows_dynamic_allocation_up_and_down():
         assert not with_word("elastic")
 
 
-def test_spark_connect(tmp_path):
+def test_spark_connect(tmp_path, tmp_path_factory):
     succeeds(
         f"""
         import pytest
         from pyspark.sql.functions import col
-        from spark_llm import ConfigError, Endpoint, InferenceError, nearest
+        from spark_llm import ConfigError, Endpoint, InferenceError, nearest, read_documents
 
         builder = SparkSession.builder.remote(TWO_EXECUTORS).config("spark.connect.grpc.binding.address", "127.0.0.1")
         for key, value in BASE_CONF.items():
@@ -144,6 +144,12 @@ def test_spark_connect(tmp_path):
             spark.udf.register("typed", llm.udf(schema="said string"))
             assert spark.sql("select typed('x').said").first()[0] == "x"
             done = [llm.generate(df, "{{prompt}}", checkpoint=path) for path in (None, {str(tmp_path)!r})]
+            (folder := Path({str(tmp_path_factory.mktemp("documents"))!r}, "files")).mkdir()
+            for name, text in (("a.txt", "one two three four five six"), ("empty.md", "")):
+                (folder / name).write_text(text)
+            chunks = llm.chunk(read_documents(spark, folder), "text", tokens=4).collect()
+            found = sorted(row.chunk.text if row.chunk else row.error.kind for row in chunks)
+            assert found == ["empty", "four five six", "one two three"]
             lazy = df.select(llm.udf()("prompt"))
             df.select(llm.udf(max_tokens=10**6)("prompt")).collect()
         assert not with_word("connected")

@@ -57,6 +57,9 @@ def test_embeddings(spark, started, tmp_path):
         line = {"custom_id": "a", "url": "/v1/embeddings", "body": {"input": next(iter(reference))}}
         reply = embedder.batch(spark.createDataFrame([(json.dumps(line),)], "value string")).first().response.body
         assert np.allclose(CreateEmbeddingResponse.model_validate_json(reply).data[0].embedding, whole[0], atol=1e-5)
+        document = prompts(spark, ["Antidisestablishmentarianism, \u6f22\u5b57 and 3.14159! " * 150 + "x" * 3000])
+        chunks = embedder.chunk(document, "prompt", overlap=20)
+        assert embedder.embed(chunks, "{chunk.text}", on_error="raise").where("size(embedding) = 384").count() > 5
         assert embedder.estimate(df, "{prompt}").too_long_rows == 1
         assert len(answers(df, embedder.embed_udf(truncate=True)("prompt"))[-2]) == 384
         with pytest.raises(InferenceError, match="dimensions"), unwrapping():

@@ -34,11 +34,12 @@ def test_the_public_names():
         "diagnose",
         "evaluate",
         "nearest",
+        "read_documents",
         *returned,
     }
     assert all(issubclass(getattr(spark_llm, name), spark_llm.SparkLLMError) for name in errors)
     verbs = {"udf", "embed_udf", "score_udf", "generate", "with_columns", "embed", "estimate", "openai_client", "stats"}
-    verbs |= {"classify", "filter", "summarize", "batch", "extract", "join", "deduplicate", "last_call"}
+    verbs |= {"classify", "filter", "summarize", "batch", "extract", "join", "deduplicate", "last_call", "chunk"}
     own = {"start", "stop", "stop_all", "check", "servers", "logs"}
     for kind, names in ((spark_llm.Endpoint, verbs), (spark_llm.ServerManager, verbs | own)):
         assert {name for name in dir(kind) if not name.startswith("_")} == names

@@ -53,7 +53,8 @@ class Place:
         if suffix in FORMATS:
             return cls(name, suffix)
         if not _TABLE.fullmatch(name) or path.exists() or suffix in _OTHER_FILES:
-            raise ConfigError(f"Cannot tell the format of {name}. {KINDS.format(flag=flag)}")
+            documents = " For PDF, Word and HTML files, pass --format documents." if flag == "--format" else ""
+            raise ConfigError(f"Cannot tell the format of {name}. {KINDS.format(flag=flag)}{documents}")
         return cls(name, "")
 
     @property

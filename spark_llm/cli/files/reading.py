@@ -16,6 +16,7 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql.pandas.types import from_arrow_schema
 
+from spark_llm.cli import documents
 from spark_llm.cli.config import Config
 from spark_llm.cli.files.csv_records import loosely
 from spark_llm.cli.files.folders import read_folder
@@ -58,6 +59,8 @@ class Input:
             try:
                 if self.file:
                     df = held.enter_context(_from_driver(spark, self.file))
+                elif place.format == documents.FORMAT:
+                    df = held.enter_context(documents.opened(spark, place, self._rules.limit))
                 elif self._is_text:
                     df = held.enter_context(read_folder(spark, place, self._rules))
                 else:

@@ -25,6 +25,7 @@ class Filter(Labelling):
     """Keep the rows for which --prompt gets a yes."""
 
     verb = "filter"
+    keeps_failed_rows = False
     template_argument = "question"
     may_reorder_template = True
     option_names = names_of(TextOptions, but=("choices", "schema", "details", *OF_FREE_ANSWERS))

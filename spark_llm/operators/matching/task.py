@@ -40,6 +40,7 @@ _EXAMPLE = "'A: {left.title}\\nB: {right.title}\\nAre A and B the same product?'
 
 @dataclass(frozen=True, kw_only=True)
 class Matching(Task):
+    keeps_failed_rows = False
     template_argument = "question"
     option_names = names_of(
         TextOptions, but=("choices", "schema", "details", "where", "images", "allowed_media_domains", *OF_FREE_ANSWERS)

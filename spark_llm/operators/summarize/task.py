@@ -55,6 +55,7 @@ class Summarize(Task):
     """Write one `summary` for each group of rows."""
 
     verb = "summarize"
+    keeps_failed_rows = False
     option_names = names_of(TextOptions, but=("images", "truncate", *OF_FREE_ANSWERS))
 
     instruction: str = argument(Flag(str, "What to do with each group's texts.", "TEXT"))

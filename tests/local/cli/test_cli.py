@@ -14,6 +14,7 @@ import pytest
 
 from spark_llm import testing
 from spark_llm.cli import job, main, session
+from tests.documents import pdf
 from tests.local.operators.test_batch import line as batch_line
 from tests.support import control, mock_server, simulated_endpoint
 
@@ -407,3 +408,18 @@ def test_estimate_before_a_report_after_and_a_retry(cli, tmp_path, capsys):
         assert bool(cli(f"{words} {flags}")) == has_failed
         report = json.loads((tmp_path / "run.json").read_text())
         assert (report["rows"], report["requests"], report["errors"]) == (3, requests, {"bad_input": 1})
+
+
+def test_a_document_that_cannot_be_read_is_a_failed_row(cli, tmp_path, caplog):
+    (tmp_path / "files").mkdir()
+    for name, content in {"b.pdf": pdf(["two"]), "a.html": b"<p>one", "c.pdf": b"torn"}.items():
+        (tmp_path / "files" / name).write_bytes(content)
+    assert "--format documents" in cli("run files out.jsonl --prompt {text}")
+    words = "files out.jsonl --format documents --prompt {text}"
+    assert "--on-error null" in cli(f"filter {words}")
+    assert "1 of 3 rows failed" in cli(f"run {words} --max-error-rate 0.1")
+    assert cli(f"run {words} --report run.json") == 0
+    rows = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())
+    assert [row["answer"] or row["error"]["kind"] for row in rows] == ["one", "two", "corrupt"]
+    assert "1 failed" in caplog.text
+    assert json.loads((tmp_path / "run.json").read_text())["errors"] == {"bad_input": 1}

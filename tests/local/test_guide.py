@@ -10,7 +10,13 @@ MODELS_COLUMNS = {
     *("answer", "capital", "continent", "vendor", "total", "field", "quote", "column", "start", "end", "kept"),
     *("value", "label", "p", "summary", "product", "mood", "best", "page"),
 }
-ROWS_ARE_THE_MODELS_CHOICE = ({"id", "review", "p"}, {"a", "b"}, {"title"}, {"question", "answer"}, {"answer", "file", "page"})
+ROWS_ARE_THE_MODELS_CHOICE = (
+    {"id", "review", "p"},
+    {"a", "b"},
+    {"title"},
+    {"question", "answer"},
+    {"answer", "file", "page"},
+)
 
 
 def beyond_taste(output):

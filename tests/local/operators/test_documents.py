@@ -44,7 +44,9 @@ def test_every_file_has_a_row_and_its_chunks_are_slices_that_know_their_page(spa
     assert [chunk["index"] for chunk in own] == list(range(len(own)))
     for chunk in own:
         assert chunk.text == found["a.PDF"].text[chunk.start : chunk.end]
-        assert (len(chunk.text.split()) <= 40, chunk.text.split()[1]) == (True, str(chunk.page))
+        assert len(chunk.text.split()) <= 40
+        assert chunk.page == found["a.PDF"].text[: chunk.start].count("\n\n") + 1
+    assert {chunk.page for chunk in own} == {1, 2, 3}
     assert (own[0].start, own[-1].end, llm.last_call.rows) == (0, len(found["a.PDF"].text), len(rows))
 
 

@@ -27,8 +27,11 @@ def zipped(size):
     return file.getvalue()
 
 
+_LINES = st.text("ab\u00e9\u20ac(", min_size=1, max_size=9).map("Line {}".format)
+
+
 @settings(derandomize=True, max_examples=30)
-@given(st.lists(st.lists(st.text("ab\u00e9\u20ac(", min_size=1, max_size=9), max_size=4).map("\n".join), min_size=1))
+@given(st.lists(st.lists(_LINES, max_size=4).map("\n".join), min_size=1))
 def test_each_page_stands_at_its_start(pages):
     text, starts, error = read("a.PDF", pdf(pages))
     if any(pages):

@@ -450,7 +450,7 @@ class Verbs:
         return self._run(task, df, checkpoint, checkpoint_interval, max_requests, retry_errors)
 
     @_runs_at_once
-    def chunk(self, df: DataFrame, column: str, *, tokens: int | None = None, overlap: int = 0) -> DataFrame:
+    def chunk(self, df: DataFrame, column: Column | str, *, tokens: int | None = None, overlap: int = 0) -> DataFrame:
         """Runs now and returns a row for each piece of `column`, with the other columns and a struct `chunk`.
 
         That has the piece's `text`, `index`, `start` and `end`, and its `page` where `df` has `page_starts`. A piece

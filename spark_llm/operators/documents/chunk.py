@@ -81,11 +81,14 @@ async def _what_the_context_holds(server: Answerer) -> int:
     return server.info.max_model_len - (await server.count_tokens({"prompt": "Hi"}) - bare)
 
 
-def chunk(backend: Backend, df: DataFrame, column: str, tokens: int | None, overlap: int, record: Record) -> DataFrame:
+def chunk(
+    backend: Backend, df: DataFrame, column: Column | str, tokens: int | None, overlap: int, record: Record
+) -> DataFrame:
     check_frame(df)
     cutter = Cutter(backend.connector, tokens, overlap)
     text = _text_column(df, column)
-    others = [name for name in df.columns if not isinstance(column, str) or name.lower() != column.strip("`").lower()]
+    long_one = column.strip("`") if isinstance(column, str) else df.select(column).columns[0]
+    others = [name for name in df.columns if name.lower() != long_one.lower()]
     if "chunk" in map(str.lower, others):
         raise ConfigError("The DataFrame already has a column 'chunk'. Rename it, or drop it.")
     cut = jobs.only_on_this_release(cutter.cut)

@@ -146,7 +146,15 @@ def chosen(backend: Backend, tasks: Sequence[Task], df: DataFrame) -> Task:
         ask = partial(_route, deployment.connector)
         return bool((deployment.info.route or jobs.run_tasks(df.sparkSession, ask, 1, "estimate")[0][0]) == EMBEDDINGS)
 
-    return choosing.the_one(tasks, lambda task: task.prepared(df, backend.defaults(df.sparkSession)), embeds)
+    def check_columns(task: Task) -> None:
+        """Tells a question about one row from one about two, without an error of Spark's in the log."""
+        columns = {name.lower() for name in df.columns}
+        for field in task.inputs()["df"] or ():
+            name = field.replace("`", "")
+            if not {name.lower(), name.lower().partition(".")[0]} & columns:
+                raise ConfigError(f"The template reads {name!r}, a column that the DataFrame lacks.")
+
+    return choosing.the_one(tasks, check_columns, embeds)
 
 
 def estimate(backend: Backend, task: Task, df: DataFrame, settings: CallSettings, job: Job, record: Record) -> Estimate:

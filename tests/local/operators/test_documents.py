@@ -1,6 +1,7 @@
 import sys
 
 import pytest
+from pyspark.sql import functions as F
 
 from spark_llm import ConfigError, Endpoint, limits, read_documents
 from tests.documents import SCAN, pdf, word
@@ -62,12 +63,13 @@ def test_a_glob_and_a_stream(spark, folder, tmp_path):
 
 
 def test_by_default_a_chunk_is_what_the_context_holds(spark, llm):
-    chunks = llm.chunk(prompts(spark, ["word " * 700, " ", None]), "prompt").collect()
+    chunks = llm.chunk(prompts(spark, ["word " * 700, " ", None]), F.col("prompt")).collect()
     assert [(row.id, row.chunk and 200 < len(row.chunk.text.split()) <= 300) for row in chunks] == [
         *[(0, True)] * 3,
         (1, None),
         (2, None),
     ]
+    assert chunks[0].asDict().keys() == {"id", "chunk"}
     assert chunks[0].chunk.asDict().keys() == {"text", "index", "start", "end"}
 
 

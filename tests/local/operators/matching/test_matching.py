@@ -200,6 +200,7 @@ def test_an_estimate_prices_the_candidates(spark, urls):
     estimate = llm.estimate(df, SAME, right=df, candidates=3, recall=0.9)
     assert estimate.requests == 30
     assert estimate.example.startswith("A: ")
+    assert llm.estimate(df.limit(3), question=SAME, recall=0.9).requests == 3, "the question is about two rows"
 
 
 def test_a_mistake_is_named_before_any_request(spark, urls):

@@ -55,7 +55,10 @@ class Instalments:
                 if room <= 0:
                     break
                 request = {**sampling, "prompt": so_far, "add_special_tokens": False, "max_tokens": room}
-                self._add(*await server.post(COMPLETIONS, request, Completion, reusable=reusable), room)
+                reply, is_cached = await server.post(COMPLETIONS, request, Completion, reusable=reusable)
+                self._add(reply, is_cached, room)
+                # After tokens that have no text, the next request is this one again, and must not get this reply.
+                reusable = reusable and bool(reply.choices[0].text)
                 self._end_at_stop(body.get("stop") or ())
         except Refused as refusal:
             if refusal.status not in (400, 404, 405):  # a gateway may offer only the chat route

@@ -30,6 +30,7 @@ def bare_vllm(model, engine_args, jobs):
 
 def ray_data(model, engine_args, jobs):
     """Ray starts an engine for each execution. So all jobs are one stream, in which each waits for the one before."""
+    import pyarrow
     import ray
     from ray.data.llm import build_processor, vLLMEngineProcessorConfig
 
@@ -59,7 +60,9 @@ def ray_data(model, engine_args, jobs):
             preprocess=lambda row: {"prompt": row["text"], "sampling_params": sampling[row["job"]]},
             postprocess=lambda row: {"read": row["num_input_tokens"], "written": row["num_generated_tokens"]},
         )
-        source = ray.data.from_items(rows, override_num_blocks=len(rows) // RAY_BATCH)
+        # No block may hold rows of two jobs, so only the last job may end with a short one.
+        blocks = [pyarrow.Table.from_pylist(rows[at : at + RAY_BATCH]) for at in range(0, len(rows), RAY_BATCH)]
+        source = ray.data.from_arrow(blocks)
         source = source.map_batches(when_its_turn_has_come, batch_size=None, compute=ray.data.TaskPoolStrategy(1))
         answered = (
             row

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from contextlib import suppress
 
 from pyspark.sql import DataFrame
@@ -101,8 +102,7 @@ class Commits:
 
 
 def _is_commit(name: str) -> bool:
-    parts = name.split("-")
-    return len(parts) > 2 and parts[2] in ("commit", "merged")
+    return bool(re.fullmatch(r"[^-]+-[^-]+-(?:commit|merged)-[0-9]+", name))
 
 
 def _rows(commit: str) -> int:

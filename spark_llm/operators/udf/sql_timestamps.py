@@ -84,8 +84,8 @@ def _text(microseconds: int, zone: tzinfo) -> str:
 
 def _zone(name: str) -> tzinfo:
     """Returns the time zone of this name. Spark takes a region, or an offset such as +02:00 or GMT+8."""
-    if offset := re.fullmatch(r"(?:UTC?|GMT)?([-+])(\d\d?):?(\d\d)?(?::?\d\d)?", name):
-        span = timedelta(hours=int(offset[2]), minutes=int(offset[3] or 0))
+    if offset := re.fullmatch(r"(?:UTC?|GMT)?([-+])(\d\d?):?(\d\d)?:?(\d\d)?", name):
+        span = timedelta(hours=int(offset[2]), minutes=int(offset[3] or 0), seconds=int(offset[4] or 0))
         return timezone(span if offset[1] == "+" else -span)
     try:
         return timezone.utc if name in ("UTC", "Z", "Etc/UTC") else zoneinfo.ZoneInfo(name)

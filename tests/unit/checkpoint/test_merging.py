@@ -91,3 +91,9 @@ def test_no_row_is_lost_or_kept_more_than_three_times(periods):
     copies = Counter(row for rows in disk.commits.values() for row in rows)
     assert sorted(copies) == list(range(written))
     assert max(copies.values(), default=0) <= 3
+
+
+def test_a_copy_that_somebody_made_of_a_commit_is_no_commit():
+    disk, name = Disk(), "20260101T000000.000000-0a1b2c3d-commit-12"
+    disk.commits = {name + ending: [] for ending in ("", ".bak", " copy", " (1)")}
+    assert Commits(disk, "task").live == [name]

@@ -4,9 +4,12 @@ import io
 
 import docx
 import pypdf
+from pypdf.generic import DictionaryObject, NameObject
 
 SCAN = object()
 """A page that is one picture."""
+FORM_FIELD = b"/Subtype/Widget/FT/Tx/T(name)/V(Typed)"
+TEXT_BOX = b"/Subtype/FreeText/Contents(Typed)"
 
 
 def pdf(pages, password=None):
@@ -35,6 +38,21 @@ def pdf(pages, password=None):
         writer, file = pypdf.PdfWriter(clone_from=file), io.BytesIO()
         writer.encrypt(password, "the owner's")
         writer.write(file)
+    return file.getvalue()
+
+
+def with_annotation(content, entries):
+    """The first page gets an annotation that shows the word Typed."""
+    look = b"BT /F 10 Tf 2 5 Td (Typed) Tj ET"
+    form = b"<</Subtype/Form/BBox[0 0 99 20]/Resources<</Font<</F<</Subtype/Type1/BaseFont/Helvetica>>>>>>/Length %d>>"
+    writer, file = pypdf.PdfWriter(clone_from=io.BytesIO(content)), io.BytesIO()
+    appearance = DictionaryObject.read_from_stream(
+        io.BytesIO(form % len(look) + b"stream\n%s\nendstream " % look), None
+    )
+    annotation = DictionaryObject.read_from_stream(io.BytesIO(b"<<%s/Rect[99 745 198 765]/AP<<>>>> " % entries), None)
+    annotation["/AP"][NameObject("/N")] = writer._add_object(appearance)
+    writer.add_annotation(0, annotation)
+    writer.write(file)
     return file.getvalue()
 
 

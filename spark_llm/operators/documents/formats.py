@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from spark_llm import limits
 
 if TYPE_CHECKING:
-    from pypdfium2 import PdfPage
+    from pypdfium2 import PdfDocument, PdfPage
 
-PACKAGES = ("pypdfium2", "mammoth", "markdownify", "lxml")
+PACKAGES = ("pypdfium2", "mammoth", "markdownify", "lxml", "webencodings")
 _BETWEEN_PAGES = "\n\n"
 # A scan may have a stamp or a page number as text.
 _MOST_CHARACTERS_OF_A_SCAN = 100
@@ -24,6 +24,22 @@ _SHARE_UNDER_A_SCAN = 0.5
 _PAGES_NAMED = 10
 _OFFICE_CONTAINER = b"\xd0\xcf\x11\xe0"
 _NOT_SHOWN = ("script", "style", "template", "noscript", "svg")
+# markdownify does not know that these stand on lines of their own.
+_BLOCKS = (
+    "title",
+    "header",
+    "footer",
+    "nav",
+    "main",
+    "aside",
+    "address",
+    "center",
+    "form",
+    "legend",
+    "summary",
+    "option",
+)
+_SIMPLE_FIELD_TAG = re.compile(rb"</?w:fldSimple\b[^>]*>")
 
 
 class Document(NamedTuple):
@@ -87,11 +103,12 @@ def _plain_text(content: bytes, encoding: str | None = None) -> Document:
 
 
 def _html(content: bytes) -> Document:
+    import webencodings
     from bs4.dammit import EncodingDetector
 
-    has_mark = json.detect_encoding(content) != "utf-8"
-    declared = None if has_mark else EncodingDetector.find_declared_encoding(content, is_html=True)
-    source = _plain_text(content, declared)
+    declared = webencodings.lookup(EncodingDetector.find_declared_encoding(content, is_html=True) or "")
+    is_unicode = not declared or declared.name.startswith("utf") or json.detect_encoding(content) != "utf-8"
+    source = _plain_text(content, None if is_unicode else declared.codec_info.name)
     return source if source.text is None else Document(_as_markdown(source.text))
 
 
@@ -102,8 +119,11 @@ def _as_markdown(html: str) -> str:
     page = BeautifulSoup(re.sub(r"^\s*<\?xml[^>]*>", "", html), "lxml")
     for element in page.find_all(_NOT_SHOWN):
         element.decompose()
-    for title in page.find_all("title"):
-        title.name = "p"  # else it would run into the first line
+    for block in page.find_all(_BLOCKS):
+        block.name = "div"
+    for raised in page.find_all("sup"):
+        if re.match(r"[-+\u2212]?\d", raised.get_text()):
+            raised.insert_before("^")  # else ten cubed would read as 103
     as_typed: dict[str, Any] = {"escape_asterisks": False, "escape_underscores": False}
     # Marks of emphasis and the addresses of links would break up the words that `extract` quotes.
     without_marks = ["a", "img", "b", "strong", "i", "em"]
@@ -120,14 +140,25 @@ def _docx(content: bytes) -> Document:
         return Document.failed("unsupported", "The file has Word's old format, which is unsupported. Save it as .docx.")
     with zipfile.ZipFile(io.BytesIO(content)) as archive:
         members = archive.infolist()
-    if sum(member.file_size for member in members) > limits.DOCUMENT_UNPACKED_BYTES:
-        return _too_large(f"unpacks to over {limits.DOCUMENT_UNPACKED_BYTES >> 20} MiB")
+        if sum(member.file_size for member in members) > limits.DOCUMENT_UNPACKED_BYTES:
+            return _too_large(f"unpacks to over {limits.DOCUMENT_UNPACKED_BYTES >> 20} MiB")
+        file = _with_fields_as_text(archive)
     styles = "p[style-name='Title'] => h1:fresh"
-    html = mammoth.convert_to_html(io.BytesIO(content), style_map=styles, convert_image=lambda image: []).value
+    html = mammoth.convert_to_html(file, style_map=styles, convert_image=lambda image: []).value
     text = _as_markdown(html) if html else ""
     if not text and any(member.filename.startswith("word/media/") for member in members):
         return Document.failed("scanned", "The file has pictures and no text, as a scan does. Run OCR on it first.")
     return Document(text)
+
+
+def _with_fields_as_text(archive: zipfile.ZipFile) -> io.BytesIO:
+    """Copies a Word file's XML without the tags of its simple fields, whose text Mammoth would leave out."""
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w") as copy:
+        for name in archive.namelist():
+            if name.endswith((".xml", ".rels")):
+                copy.writestr(name, _SIMPLE_FIELD_TAG.sub(b"", archive.read(name)))
+    return file
 
 
 def _pdf(content: bytes) -> Document:
@@ -143,7 +174,9 @@ def _pdf(content: bytes) -> Document:
     try:
         if len(pdf) > limits.DOCUMENT_PAGES:
             return _too_large(f"has over {limits.DOCUMENT_PAGES:,} pages")
-        for number, page in enumerate(pdf, 1):
+        pdf.init_forms()
+        for number in range(1, len(pdf) + 1):
+            page = _flattened_page(pdf, number - 1)
             # PDFium joins a word that is hyphenated at a line's end, and leaves a mark in the hyphen's place.
             text = page.get_textpage().get_text_range().replace("\r\n", "\n")
             pages.append(text.replace("\ufffe", "").replace("\x02", "").strip())
@@ -156,6 +189,17 @@ def _pdf(content: bytes) -> Document:
         return Document.failed("scanned", "The file is a scan without text. Run OCR on it first.")
     starts = list(itertools.accumulate((len(text) + len(_BETWEEN_PAGES) for text in pages[:-1]), initial=0))
     return Document(_BETWEEN_PAGES.join(pages), starts, _partly_scanned(scans, len(pages)) if scans else None)
+
+
+def _flattened_page(pdf: PdfDocument, index: int) -> PdfPage:
+    """Returns a page whose content includes what was typed into its form fields and text boxes."""
+    from pypdfium2.raw import FLAT_NORMALDISPLAY, FLATTEN_SUCCESS, FPDFPage_Flatten
+
+    page = pdf[index]
+    if FPDFPage_Flatten(page, FLAT_NORMALDISPLAY) != FLATTEN_SUCCESS:
+        return page
+    page.close()
+    return pdf[index]
 
 
 def _is_a_picture(page: PdfPage, *, has_text: bool) -> bool:

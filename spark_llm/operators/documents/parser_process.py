@@ -17,6 +17,8 @@ from spark_llm import limits
 from spark_llm.operators.documents import formats
 from spark_llm.operators.documents.formats import Document
 
+_MOST_NESTED_CALLS = 100_000  # each tag that a page never closes adds a few
+
 
 class ParserProcess:
     """It starts at the first file, and ends with the process that owns it."""
@@ -62,6 +64,7 @@ def _serve(seconds: int) -> None:
     cap = limits.PARSER_MEMORY_BYTES if most == resource.RLIM_INFINITY else min(most, limits.PARSER_MEMORY_BYTES)
     resource.setrlimit(resource.RLIMIT_AS, (cap, most))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    sys.setrecursionlimit(_MOST_NESTED_CALLS)
     with os.fdopen(os.dup(sys.stdout.fileno()), "wb") as results, suppress(EOFError):
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # a library may print
         while True:

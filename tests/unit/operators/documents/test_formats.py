@@ -3,15 +3,18 @@ import signal
 import threading
 import zipfile
 
+import docx
 import psutil
 import pytest
+from docx.oxml import parse_xml
+from docx.oxml.ns import nsdecls
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from spark_llm import limits
 from spark_llm.operators.documents import formats
 from spark_llm.operators.documents.parser_process import ParserProcess
-from tests.documents import SCAN, pdf, word
+from tests.documents import FORM_FIELD, SCAN, TEXT_BOX, pdf, with_annotation, word
 from tests.support import mock_server, wait_until
 
 TABLE = "| Part | Price |\n| --- | --- |\n| bolt_2 | 3 * 4 |"
@@ -64,8 +67,55 @@ def test_a_text_as_people_save_it_is_the_same_text(name, encoding):
     assert read(name, "Caf\u00e9\r\nnoir".encode(encoding)).text == "Caf\u00e9\nnoir"
 
 
-def test_a_page_that_declares_its_encoding_is_read_in_it():
-    assert read("a.html", '<meta charset="windows-1252"><p>5 \u20ac'.encode("cp1252")).text == "5 \u20ac"
+@pytest.mark.parametrize(
+    ("declared", "encoding"),
+    [
+        ("windows-1252", "cp1252"),
+        ("ISO-8859-1", "cp1252"),
+        ("gb2312", "gbk"),
+        ("utf-16", "utf-8"),
+        ("utf8mb4", "utf-8"),
+    ],
+)
+def test_a_page_is_read_in_the_encoding_that_a_browser_would_choose(declared, encoding):
+    text = "\u9555" if encoding == "gbk" else "\u201cFive\u201d \u20ac"
+    assert read("a.html", f'<meta charset="{declared}"><p>{text}'.encode(encoding)).text == text
+
+
+@pytest.mark.parametrize(
+    ("page", "text"),
+    [
+        (
+            "<header>Acme</header><nav>Home</nav><main>Price 5</main><footer>6 Main St</footer>",
+            "Acme|Home|Price 5|6 Main St",
+        ),
+        ("10<sup>3</sup> m<sup>2</sup>, 10<sup>-6</sup> on the 1<sup>st</sup>", "10^3 m^2, 10^-6 on the 1st"),
+    ],
+)
+def test_what_a_reader_sees_apart_does_not_run_together(page, text):
+    assert read("a.html", page.encode()).text.replace("\n\n", "|") == text
+
+
+def test_tags_that_are_never_closed_cost_no_text():
+    parser = ParserProcess()
+    try:
+        assert parser.parse("a.html", b"<font>line " * 3000 + b"end").text == "line " * 3000 + "end"
+    finally:
+        parser.close()
+
+
+def test_the_text_of_a_word_field_stays():
+    document, file = docx.Document(), io.BytesIO()
+    field = f'<w:fldSimple {nsdecls("w")} w:instr="MERGEFIELD Name"><w:r><w:t>customer</w:t></w:r></w:fldSimple>'
+    document.add_paragraph("Dear ")._element.append(parse_xml(field))
+    document.save(file)
+    assert read("a.docx", file.getvalue()).text == "Dear customer"
+
+
+@pytest.mark.parametrize("typed", [FORM_FIELD, TEXT_BOX])
+def test_what_was_typed_into_a_pdf_is_part_of_its_page(typed):
+    text, starts, _ = read("a.pdf", with_annotation(pdf(["Name:", "Next page"]), typed))
+    assert (text[: starts[1]].split(), text[starts[1] :]) == (["Name:", "Typed"], "Next page")
 
 
 @pytest.mark.parametrize(

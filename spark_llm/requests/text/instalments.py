@@ -5,6 +5,7 @@ Each instalment is a raw completion of the prompt and the answer so far, which t
 
 from __future__ import annotations
 
+import unicodedata
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,7 @@ from spark_llm.transport.replies import Completion, Tokenized, Usage
 
 TOKENS = 512
 """Of each instalment after the first."""
+_MOST_TAKEN_BACK = 128
 _OF_THE_PROMPT = ("messages", "prompt", "chat_template", "chat_template_kwargs")
 # These act alike on a token, whether it is in the prompt or in the answer. A grammar and most penalties do not.
 _OF_SAMPLING = (
@@ -27,6 +29,19 @@ def can_continue(body: Mapping[str, Any]) -> bool:
     """Returns whether a request gives the same answer in instalments as in one piece."""
     draws_by_a_seed = "seed" in body and body.get("temperature") != 0
     return not draws_by_a_seed and body.keys() <= {*_OF_THE_PROMPT, *_OF_SAMPLING}
+
+
+def _without_open_end(text: str) -> str:
+    """Returns the text up to its last word if it ends in white space, whose tokens depend on what follows.
+
+    Some tokenizers join punctuation to the line breaks after it, so that goes too. The model writes it all again.
+    """
+    if not text[-1:].isspace():
+        return text
+    for end in range(len(text), max(0, len(text) - _MOST_TAKEN_BACK), -1):
+        if unicodedata.category(text[end - 1])[0] in "LMN":  # a letter, its mark, or a digit
+            return text[:end]
+    return text
 
 
 @dataclass
@@ -50,15 +65,17 @@ class Instalments:
             while self.finish_reason == "length" and not is_loop(self.text, self.tokens):
                 if server.markers.is_in(self.text):  # it would be read back as a special token
                     return False
-                so_far = prompt + await _tokenize(server, {"prompt": self.text, "add_special_tokens": False})
+                kept = _without_open_end(self.text)
+                so_far = prompt + await _tokenize(server, {"prompt": kept, "add_special_tokens": False})
                 room = min(TOKENS, most - self.tokens, (server.info.max_model_len or 2**31) - len(so_far))
                 if room <= 0:
                     break
                 request = {**sampling, "prompt": so_far, "add_special_tokens": False, "max_tokens": room}
                 reply, is_cached = await server.post(COMPLETIONS, request, Completion, reusable=reusable)
+                self.text = kept
                 self._add(reply, is_cached, room)
                 # After tokens that have no text, the next request is this one again, and must not get this reply.
-                reusable = reusable and bool(reply.choices[0].text)
+                reusable = reusable and _without_open_end(self.text) != kept
                 self._end_at_stop(body.get("stop") or ())
         except Refused as refusal:
             if refusal.status not in (400, 404, 405):  # a gateway may offer only the chat route

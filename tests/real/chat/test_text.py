@@ -297,7 +297,8 @@ def test_an_answer_in_instalments_is_the_one_that_comes_in_one_piece(llm, monkey
     rows = [[["Count from one to thirty in words."], ["Write a Python function that adds two numbers."]]]
     url = llm.servers()[0].url
     in_parts, whole = (answered(recipe_for(**limit), url, rows, api_key=KEY) for limit in ({}, {"max_tokens": 48}))
-    # A run of white space may be written in another number of tokens, so one of the two can get a little further.
-    assert [one.text[:120] for one in in_parts] == [one.text[:120] for one in whole]
+    # White space at an instalment's end is written twice, so the same tokens do not get as far.
+    for parts, one in zip(in_parts, whole, strict=True):
+        assert (parts.text, len(parts.text) > 0.75 * len(one.text)) == (one.text[: len(parts.text)], True)
     assert [one.completion_tokens for one in (*in_parts, *whole)] == [48] * 4
     assert all(one.prompt_tokens > 2 * other.prompt_tokens for one, other in zip(in_parts, whole, strict=True))

@@ -1,14 +1,18 @@
 """An answer that loops is stopped early, and any other is whole, however long and regular."""
 
+import asyncio
 import json
 import random
+import re
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from spark_llm.requests.text.instalments import Instalments
 from spark_llm.requests.text.loops import is_loop
-from spark_llm.transport.messages import CHAT, ServerInfo
+from spark_llm.transport.messages import CHAT, TOKENIZE, ServerInfo
 from tests.support import control, mock_server, simulated_endpoint
 from tests.unit.answering import answered, recipe_for
 
@@ -103,6 +107,41 @@ def test_an_answer_in_instalments_is_the_whole_answer_and_no_token_is_written_tw
     assert sum(body.get("max_tokens", 0) > 1 for body in control(url)["recent"]) == 1 + max(
         0, -(-(words - 1024) // 512)
     )
+
+
+class Scripted:
+    """A server that says one text, and goes on only from the tokens in which it would have said that."""
+
+    info = ServerInfo("mock")
+    markers = SimpleNamespace(is_in=lambda text: False)
+
+    def __init__(self, pattern, text):
+        self.tokenize = re.compile(pattern).findall
+        self.tokens = self.tokenize(text)
+
+    async def post(self, route, body, kind, reusable=True):
+        if route == TOKENIZE:
+            return SimpleNamespace(tokens=self.tokenize(body["prompt"])), False
+        begin, end = len(body["prompt"]), len(body["prompt"]) + body["max_tokens"]
+        assert body["prompt"] == self.tokens[:begin]
+        choice = SimpleNamespace(
+            text="".join(self.tokens[begin:end]), finish_reason="length" if self.tokens[end:] else "stop"
+        )
+        return SimpleNamespace(choices=[choice], usage=None), False
+
+
+@settings(max_examples=50, derandomize=True)
+@given(
+    st.sampled_from([r" ?\w+| ?[^\s\w]+|\s+(?!\S)|\s+", r" ?\w+| ?[^\s\w]+\n*|\s*\n+|\s+(?!\S)|\s+"]),
+    st.text("a1.: \n", min_size=20, max_size=60),
+)
+def test_an_instalment_goes_on_from_the_models_own_tokens(pattern, rest):
+    """The patterns split words as the tokenizers of GPT-2 and of Qwen do."""
+    server = Scripted(pattern, f"Go{rest}")
+    for first in range(1, len(server.tokens)):
+        answer = Instalments("".join(server.tokens[:first]), first, is_cached=False)
+        assert asyncio.run(answer.go_on(server, {"prompt": ""}, 4096, lambda *_: False, reusable=True))
+        assert answer.text == f"Go{rest}"
 
 
 def test_a_stop_text_across_two_instalments_ends_the_answer(url):

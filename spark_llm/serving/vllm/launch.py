@@ -79,7 +79,7 @@ def plan_launch(spec: ServerSpec, facts: HostFacts, inherited: Mapping[str, str]
     for preset in presets:
         args.update(preset.args)
         environment.update(preset.env)
-    args.update(adapters.engine_options(spec, place.adapter_rank))
+    args.update(adapters.engine_options(spec, place.adapter_rank, on_cpu=facts.on_cpu))
     args.update(_translated(spec, facts), **repositories.pinned_arguments(spec, place.adapter_folders))
     if member := place.member:
         args.update(_group_arguments(spec, member))

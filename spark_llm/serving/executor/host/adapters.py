@@ -84,7 +84,7 @@ def without_config(spec: ServerSpec) -> tuple[str, ...]:
     return tuple(folder for folder in folders if not Path(folder, "adapter_config.json").is_file())
 
 
-def engine_options(spec: ServerSpec, rank: int | None) -> dict[str, Any]:
+def engine_options(spec: ServerSpec, rank: int | None, *, on_cpu: bool) -> dict[str, Any]:
     """Returns the options that let vLLM serve the adapters. `rank` is the largest among them."""
     count = len(listed(spec))
     if not count:
@@ -94,7 +94,9 @@ def engine_options(spec: ServerSpec, rank: int | None) -> dict[str, Any]:
         options["max_lora_rank"] = next((one for one in _RANKS_OF_VLLM if one >= rank), rank)
     # Each place on the GPU takes memory for the largest rank, whether it is used or not.
     affordable = max(1, _RANKS_OF_VLLM[-1] // options.get("max_lora_rank", 1))
-    options["max_loras"] = min(count, _MOST_ON_THE_GPU, affordable, spec.engine_args.get("max_cpu_loras") or count)
+    # On a CPU, vLLM applies the adapter in its last place to the rows that have none, so that place must stay free.
+    places = count + 1 if on_cpu else min(count, _MOST_ON_THE_GPU, affordable)
+    options["max_loras"] = min(places, spec.engine_args.get("max_cpu_loras") or places)
     on_the_gpu = spec.engine_args.get("max_loras") or options["max_loras"]
     options["max_cpu_loras"] = max(on_the_gpu, min(count, _MOST_IN_MEMORY))
     return options

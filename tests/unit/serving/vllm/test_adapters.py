@@ -25,9 +25,9 @@ def saved(folder, rank, weights="w", **config):
     return folder
 
 
-def command(spec):
+def command(spec, **facts):
     place = Place("/run/e.sock", 0, 1, 0, adapter_rank=adapters.largest_rank(spec, {}))
-    return " ".join(plan_launch(spec, host(), {}, place).command)
+    return " ".join(plan_launch(spec, host(**facts), {}, place).command)
 
 
 def test_names_and_folders_are_all_that_vllm_needs(tmp_path):
@@ -38,6 +38,11 @@ def test_names_and_folders_are_all_that_vllm_needs(tmp_path):
     many = {f"n{number}": saved(tmp_path / "large", 128) for number in range(20)}
     assert "--max-lora-rank 128 --max-loras 4 --max-cpu-loras 20" in command(spec_of(many))
     assert "lora" not in command(spec_of({}))
+
+
+def test_on_a_cpu_the_last_place_stays_free_for_rows_without_an_adapter(tmp_path):
+    many = {f"n{number}": saved(tmp_path / "a", 128) for number in range(20)}
+    assert "--max-loras 21 --max-cpu-loras 21" in command(spec_of(many), gpus=(), engine={"version": "0.32.0+cpu"})
 
 
 @pytest.mark.parametrize("path", ["/runs/lr=0.1/best", "/a,b", "org/tuned", "/with space"])

@@ -29,7 +29,7 @@ def test_a_group_that_fits_takes_one_request_and_a_large_one_a_tree(spark, llm, 
             f"no group\n\n{SHORTLY}",
             None,
         )
-        assert (found["large"].value[:19], found["long"].value[:15]) == ("l0 and some more l1", "A sentence ends")
+        assert (found["large"].value[:20], found["long"].value[:15]) == ("l0 and some more\n\nl1", "A sentence ends")
         assert (found["failing"].value, found["failing"].error.kind) == (None, "bad_input")
 
 

@@ -237,8 +237,8 @@ def test_every_verb_keeps_its_rows_when_an_executor_is_lost(spark, tmp_path):
         answered, is_lost = threading.Barrier(len(VERBS) + 1, timeout=200), threading.Event()
         send = Sending.send
 
-        def send_then_wait(self, requests, load, parts):
-            send(self, requests, load, parts)
+        def send_then_wait(*arguments, **options):
+            send(*arguments, **options)
             if not is_lost.is_set():
                 answered.wait()
                 is_lost.wait(200)

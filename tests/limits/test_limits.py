@@ -69,6 +69,7 @@ def test_input_past_a_limit_is_refused_within_a_cap_on_memory_and_time(tmp_path)
 
 def test_the_docs_state_every_limit():
     table = (ROOT / "docs/api.md").read_text().partition("## Limits")[2]
+    table += (ROOT / "docs/documents.md").read_text().partition("| Limit for one file")[2].partition("\n\n")[0]
     values = [value for name, value in vars(limits).items() if name.isupper()]
     assert [value for value in values if f"{value:,}" not in table and f"{value >> 20} MiB" not in table] == []
 

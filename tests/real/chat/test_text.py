@@ -294,9 +294,12 @@ def test_an_answer_in_instalments_is_the_one_that_comes_in_one_piece(llm, monkey
     monkeypatch.setattr("spark_llm.requests.text.generation.USUAL_TOKENS", 12)
     monkeypatch.setattr("spark_llm.requests.text.recipe.MOST_TOKENS", 48)
     monkeypatch.setattr("spark_llm.requests.text.instalments.TOKENS", 9)
-    rows = [[["Count from one to thirty in words."], ["Write a Python function that adds two numbers."]]]
+    texts = ["Count from one to thirty in words.", "Write a Python function that adds two numbers."]
     url = llm.servers()[0].url
-    in_parts, whole = (answered(recipe_for(**limit), url, rows, api_key=KEY) for limit in ({}, {"max_tokens": 48}))
+    in_parts, whole = (  # one row at a time, since the rows that share a step sway its rounding
+        [answered(recipe_for(**limit), url, [[[text]]], api_key=KEY)[0] for text in texts]
+        for limit in ({}, {"max_tokens": 48})
+    )
     # White space at an instalment's end is written twice, so the same tokens do not get as far.
     for parts, one in zip(in_parts, whole, strict=True):
         assert (parts.text, len(parts.text) > 0.75 * len(one.text)) == (one.text[: len(parts.text)], True)

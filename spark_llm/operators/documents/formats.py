@@ -193,10 +193,10 @@ def _pdf(content: bytes) -> Document:
 
 def _flattened_page(pdf: PdfDocument, index: int) -> PdfPage:
     """Returns a page whose content includes what was typed into its form fields and text boxes."""
-    from pypdfium2.raw import FLAT_NORMALDISPLAY, FLATTEN_SUCCESS, FPDFPage_Flatten
+    from pypdfium2.raw import FLAT_NORMALDISPLAY, FLATTEN_SUCCESS, FPDFPage_Flatten, FPDFPage_GetAnnotCount
 
     page = pdf[index]
-    if FPDFPage_Flatten(page, FLAT_NORMALDISPLAY) != FLATTEN_SUCCESS:
+    if not FPDFPage_GetAnnotCount(page) or FPDFPage_Flatten(page, FLAT_NORMALDISPLAY) != FLATTEN_SUCCESS:
         return page
     page.close()
     return pdf[index]

@@ -58,10 +58,10 @@ def _files_at(spark: SparkSession, path: str) -> DataFrame:
     except Exception as error:
         raise ConfigError(f"Cannot read the documents at {path}: {first_line(error)}") from None
     # Spark lists an empty file, and gives no row for it.
-    empty = spark.createDataFrame(listed, "path string").join(files.select("path"), "path", "left_anti")
-    is_small = F.col("length") <= limits.DOCUMENT_BYTES
-    unread = files.where(~is_small).select("path", "length").union(empty.select("path", F.lit(0)))
-    return files.where(is_small).select("path", "length", "content").unionByName(unread, allowMissingColumns=True)
+    sizes = spark.createDataFrame(listed, "path string").join(files.select("path", "length"), "path", "left").fillna(0)
+    is_readable = F.col("length").between(1, limits.DOCUMENT_BYTES)
+    readable = files.where(is_readable).select("path", "length", "content")
+    return readable.unionByName(sizes.where(~is_readable), allowMissingColumns=True)
 
 
 def _given_files(df: DataFrame) -> DataFrame:
